@@ -23,14 +23,14 @@ class Calls(threading.local):
         # On CUDA a binding copies its input when it is made, and not on each run.
         on_cpu = session.get_providers() == ["CPUExecutionProvider"]
         self._most_bound = BOUND_BYTES // (4 * math.prod(input_shape)) if on_cpu and len(self._result.shape) == 2 else 0
-        self._bound: dict[int, Run] = {}
+        self.bound: dict[tuple[int, ...], Run] = {}  # by the shape of the features
 
     def of(self, batch: int) -> Run:
         if batch > self._most_bound:
             return self._unbound
-        if batch not in self._bound:
-            self._bound[batch] = self._bind(batch)
-        return self._bound[batch]
+        if (shape := (batch, *self._shape)) not in self.bound:
+            self.bound[shape] = self._bind(batch)
+        return self.bound[shape]
 
     def _unbound(self, features: Floats) -> Floats:
         result: Floats = self._session.run([self._result.name], {self._source: features})[0]

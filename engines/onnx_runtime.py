@@ -16,11 +16,12 @@ from onnx.reference import ReferenceEvaluator
 
 from sparsegate.engines import cuda
 from sparsegate.engines.cuda import card
-from sparsegate.engines.engine import Engine, Floats, LayerRun, Options
+from sparsegate.engines.engine import Engine, Floats, LayerRun, Options, non_finite
 from sparsegate.engines.errors import BadRelease, HostLacks, Unsupported
-from sparsegate.engines.onnx_calls import Calls
+from sparsegate.engines.onnx_calls import Calls, Run
 from sparsegate.engines.signature import read, signature_of
 
+FLOAT32 = np.dtype(np.float32)
 FILE = "engine.json"
 FORMAT_VERSION = 1
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -74,6 +75,24 @@ class OnnxRuntime(Engine):
         if self.provider == CUDA:
             _require_cuda(session)
         return session
+
+    def __call__(self, features: Floats, out: Floats | None = None) -> Floats:
+        # The general route takes twice as long as a small model, so plain arrays that make one piece go round it.
+        plain = features.__class__ is np.ndarray and features.dtype is FLOAT32
+        run = plain and (self._calls.bound.get(features.shape) or self._in_one_piece(features))
+        if not run:
+            return super().__call__(features, out)
+        if 0 in np.isfinite(features).tobytes():  # a third of the time of `all`
+            raise non_finite(features)
+        if out is None:
+            return run(features).copy()
+        self.checked(features, out)
+        out[...] = run(features)
+        return out
+
+    def _in_one_piece(self, features: Floats) -> Run | None:
+        fits = self.provider == CPU and features.shape[1:] == self.input_shape and 0 < len(features) <= self._piece
+        return self._calls.of(len(features)) if fits else None
 
     def run(self, features: Floats, out: Floats) -> None:
         with self._turn():

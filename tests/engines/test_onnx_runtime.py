@@ -44,6 +44,27 @@ def test_threads_keep_their_own_answers_and_a_large_batch_is_cut_up(tmp_path):
 
 
 @pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("batch", [1, 300])
+def test_a_size_that_has_been_served_is_still_checked(tmp_path, batch):
+    path = write_chain(tmp_path / "model.onnx", [20, 8, 3], int8=False)
+    engine, x = engine_of(path), np.random.default_rng(0).standard_normal((batch, 20), dtype=np.float32)
+    first, expected, out = engine(x), reference.run(lower(path), x), np.empty((batch, 3), np.float32)
+    assert engine(-x, out) is out
+    np.testing.assert_allclose(out, reference.run(lower(path), -x), atol=1e-5)
+    for answer in (first, engine(x.astype(np.float64)), engine(x.tolist()), engine(x.repeat(2, 1)[:, ::2])):
+        np.testing.assert_allclose(answer, expected, atol=1e-5)
+    assert engine(x[:0]).shape == (0, 3)
+    with pytest.raises(BadFeatures, match="takes features of shape"):
+        engine(x[:, :1].copy())  # which NumPy would spread over a bound buffer
+    with pytest.raises(BadFeatures, match="out must be"):
+        engine(x, out.astype(np.float64))
+    for bad in (np.nan, np.inf, -np.inf):
+        x[-1, 7] = bad
+        with pytest.raises(BadFeatures, match=rf"features\[{batch - 1}, 7\]"):
+            engine(x)
+
+
+@pytest.mark.usefixtures("on_cpu")
 def test_int8_layers_are_fused_into_integer_kernels(tmp_path):
     layers = check_chain(tmp_path)
     assert [layer.precision for layer in layers] == ["fp32", "int8", "int8"]
