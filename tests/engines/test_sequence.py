@@ -237,8 +237,8 @@ def test_a_newer_format_is_refused(tmp_path):
     model = stacked(tmp_path / "model.onnx")
     cpu.build(tmp_path / "model.onnx", tmp_path, model.options)
     structure = tmp_path / "graph.json"
-    structure.write_text(json.dumps(json.loads(structure.read_text()) | {"format_version": 2}))
-    with pytest.raises(BadRelease, match="has format 2"):
+    structure.write_text(json.dumps(json.loads(structure.read_text()) | {"format_version": 3}))
+    with pytest.raises(BadRelease, match="has format 3"):
         cpu.load(tmp_path / "model.onnx", tmp_path, model.options)
 
 

@@ -1,4 +1,4 @@
-"""The two kernels that walk a program: one for batches of whole windows, and one for a stream's next row."""
+"""Walk a program: for batches of whole windows, or for a stream's next row."""
 
 import numpy as np
 
@@ -9,12 +9,8 @@ from sparsegate.engines.cpu.sequence.records import STEP, Matrix, address, copy,
 from sparsegate.engines.cpu.vector import F32, I64, Value, Variable, loop, repeat, vector, when
 
 LANES = 8
-FILLING = max(Status) + 1  # a stream's status until its window is full
 
 BATCHES = np.dtype([("program", ADDRESS), ("slots", ADDRESS), *integers("slot_count", "slot_bytes", "tile")])
-
-# `spoiled_until` is the first tick whose outputs no longer depend on a NaN that a quantizer has turned into a number.
-STREAM = np.dtype([*integers("tick", "spoiled_until"), ("program", ADDRESS), ("memory", ADDRESS)])
 
 
 def emit_batches(context: Value, features: Value, out: Value, rows: Value) -> Value:
@@ -38,24 +34,19 @@ def emit_batches(context: Value, features: Value, out: Value, rows: Value) -> Va
     return status.value
 
 
-def emit_push(context: Value, features: Value, out: Value, rows: Value) -> Value:
-    """Take one row. One that is not finite changes nothing.
+def slide(context: Value, memory: Value, row: Value, tick: Value) -> Value:
+    """Take a stream's next row, and tell whether a quantizer met a NaN.
 
     The program runs while the window fills too. What it makes of the missing rows has slid out by the first answer.
     """
-    state = pointer(context)
-    stream = read(state, STREAM)
-    program, memory, tick = read(stream["program"], PROGRAM), stream["memory"], stream["tick"]
-    matrix, result = (Matrix(program[name], memory, tick.like(1), tick) for name in ("input", "output"))
-    status = Variable(not_finite(pointer(features), matrix.width))
-    with when(status.value.equals(Status.DONE.value)):
-        copy(matrix.row(matrix.rows - 1), pointer(features), matrix.width, LANES)
-        spoiled_until = _run(program, memory, tick.like(1), tick).choose(tick + matrix.rows, stream["spoiled_until"])
-        state.store(tick + 1)
-        state.at(8).store(spoiled_until)
-        answer = _answer(pointer(out), result, tick.like(1), tick < spoiled_until)
-        status.value = (tick + 1 < matrix.rows).choose(tick.like(FILLING), answer)
-    return status.value
+    program = read(context, PROGRAM)
+    matrix = Matrix(program["input"], memory, tick.like(1), tick)
+    copy(matrix.row(matrix.rows - 1), row, matrix.width, LANES)
+    return _run(program, memory, tick.like(1), tick)
+
+
+def latest_answer(context: Value, memory: Value, out: Value, tick: Value, spoiled: Value) -> Value:
+    return _answer(out, Matrix(read(context, PROGRAM)["output"], memory, tick.like(1), tick), tick.like(1), spoiled)
 
 
 def _answer(out: Value, result: Matrix, samples: Value, spoiled: Value) -> Value:

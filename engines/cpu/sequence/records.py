@@ -27,7 +27,7 @@ STEP = np.dtype(
         *((name, ADDRESS) for name in ("routine", "target", "source", "other")),
         *integers("first", "stop", "kept_first", "kept_stop"),  # the rows to compute, and those that a stream keeps
         *((name, ADDRESS) for name in ("table", "entries")),
-        *integers("table_stride", "layer", "codes", "backwards", "newest"),
+        *integers("table_stride", "layer", "codes", "backwards", "newest", "coarse"),
         *integers("inputs", "outputs", "places"),  # the floats in and out at each place of a row
         *integers("taps", "stride", "dilation", "padding"),  # along time, in rows
         *integers("across_taps", "across_stride", "across_dilation", "across_padding", "run"),  # in floats

@@ -1,25 +1,19 @@
-"""The recurrence of an LSTM or a GRU, with the gates' sums kept in registers until they become a state."""
+"""The recurrence of an LSTM or a GRU.
 
-from collections.abc import Sequence
+A step's `table` holds its gate products. Rows before `coarse` take those in `entries` and shorter gate functions.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-import numpy as np
-
-from sparsegate.engines.cpu.activations import tanh
-from sparsegate.engines.cpu.packing import Array, padded
+from sparsegate.engines.cpu.memory import LINE
+from sparsegate.engines.cpu.sequence import gate_products, gates
 from sparsegate.engines.cpu.sequence.records import Call, copy, fill
-from sparsegate.engines.cpu.vector import F32, Value, Variable, loop, round_up, vector, whole_steps
+from sparsegate.engines.cpu.vector import F32, Value, Variable, loop, repeat, round_up, vector, when
 from sparsegate.engines.graph import Recurrent
 
-GATES = {"lstm": 4, "gru": 3}
-TILE_SAMPLES = 3  # with four gates each, their sums fill twelve of AVX2's sixteen registers
-
-
-def pack(op: Recurrent, lanes: int) -> Array:
-    """(vector of units, the bias and then each input, gate, lane)"""
-    rows = np.column_stack([op.layer.bias, op.layer.weight]).reshape(GATES[op.kind], op.width, -1)
-    rows = np.where(abs(rows) < np.finfo(np.float32).tiny, np.float32(0), rows)  # subnormals are slow
-    return padded(rows, 1, 2 * lanes, 1).reshape(len(rows), -1, lanes, op.width + 1).transpose(1, 3, 0, 2)
+CHUNK = 24  # states multiplied at once: their sums should stay in cache until they are used
 
 
 def state_floats(op: Recurrent, sequences: int, lanes: int) -> int:
@@ -27,19 +21,36 @@ def state_floats(op: Recurrent, sequences: int, lanes: int) -> int:
     return 3 * (sequences + 1) * (op.width + 2 * lanes)
 
 
-def along_time(kind: str, c: Call) -> None:
+def scratch_bytes(inputs: int, outputs: int) -> int:
+    """For the sums of a chunk, and the codes of its states."""
+    return 4 * CHUNK * outputs + 2 * LINE + gate_products.scratch_bytes(inputs, CHUNK)
+
+
+def from_states(c: Call) -> Value:
+    """The input products of a layer that reads another's states. Their rows do not turn, even in a stream."""
+    met_nan, zero = Variable(c.first.like(0)), c.first.like(0)
+    bounds = (rows * c.samples for rows in (c.first, c.stop, c.step["coarse"]))
+    with _chunks(c, *bounds) as (first, count, weights, turn):
+        x, out = (matrix.row(zero).at(first * matrix.width * 4) for matrix in (c.source, c.target))
+        met_nan.value |= gate_products.multiply(weights, x, out, c.scratch, count, turn)
+    return met_nan.value
+
+
+def along_time(kind: str, c: Call) -> Value:
     """Run each sample's window from a zero state."""
-    room = c.samples * round_up(c.target.width, 2 * c.lanes)
+    met_nan, room = Variable(c.first.like(0)), c.samples * round_up(c.target.width, 2 * c.lanes)
     fill(c.scratch, 0.0, room * 2, c.lanes)
     hidden, cells = Variable(c.scratch), c.scratch.at(room * 4)
     with loop(c.stop - c.first) as count:
         row = c.step["backwards"].differs(0).choose(c.stop - 1 - count, c.first + count)
         step = _Step(kind, c, c.source.row(row), c.source.width, hidden.value, cells, c.target.row(row), cells)
-        step.run(c.samples, count)
+        coarse = (row < c.step["coarse"]).choose(c.samples, 0)
+        met_nan.value |= step.run(c.samples, coarse, count, cells.at(room * 4))
         hidden.value = c.target.row(row)
+    return met_nan.value
 
 
-def in_flight(kind: str, c: Call) -> None:
+def in_flight(kind: str, c: Call) -> Value:
     """Advance every window that has begun by one step. Row `i` is the state of the one that began `i` ticks ago.
 
     That is the arithmetic of one whole window, but as a matrix product: the weights are read once, not once a row.
@@ -49,11 +60,25 @@ def in_flight(kind: str, c: Call) -> None:
     hidden, cells, new_cells = (c.other.row(zero).at((count + 1) * spaced * (4 * part)) for part in range(3))
     products = c.source.row(c.step["newest"].differs(0).choose(count - 1, 0))
     stride = c.step["newest"].equals(0).choose(c.source.width, 0)
-    _Step(kind, c, products, stride, hidden, cells, c.target.row(zero), new_cells).run(count, zero)
+    step = _Step(kind, c, products, stride, hidden, cells, c.target.row(zero), new_cells)
+    met_nan = step.run(count, c.step["coarse"], zero, c.scratch)
     # Every window grows a tick older. Row 0 stays zero, for the one that begins next.
     copy(hidden.at(units * 4), c.target.row(zero), count * units, c.lanes)
     if kind == "lstm":
         copy(cells.at(spaced * 4), new_cells, count * spaced, c.lanes)
+    return met_nan
+
+
+@contextmanager
+def _chunks(c: Call, first: Value, stop: Value, coarse: Value) -> Iterator[tuple[Value, Value, Value, Value]]:
+    """Loop over (first state, count, their gate products, the chunk's number). States before `coarse` are coarse."""
+    state, number = Variable(first), Variable(first.like(0))
+    with repeat(lambda: state.value < stop, stop.builder):
+        early = state.value < coarse
+        count = (early.choose(coarse.at_most(stop), stop) - state.value).at_most(CHUNK)
+        yield state.value, count, early.choose(c.step["entries"], c.step["table"]), number.value
+        state.value += count
+        number.value += 1
 
 
 @dataclass(frozen=True)
@@ -69,60 +94,38 @@ class _Step:
     new_hidden: Value
     new_cells: Value
 
-    def run(self, sequences: Value, parity: Value) -> None:
-        lanes = self.call.lanes
-        spaced = round_up(self.call.target.width, 2 * lanes)
-        with loop(spaced, 2 * lanes) as turn:
-            # The weights overflow the L1 cache. Going back and forth starts each step with those that are still in it.
-            first = (parity & 1).equals(0).choose(turn, spaced - 2 * lanes - turn)
-            done = Variable(first.like(0))
-            for height, vectors in ((TILE_SAMPLES, 1), (2, 1), (1, 2)):
-                with (
-                    whole_steps(done, sequences, height) as top,
-                    loop(first + 2 * lanes, vectors * lanes, first) as unit,
-                ):
-                    self._tile([top + below for below in range(height)], [unit + lanes * v for v in range(vectors)])
+    def run(self, sequences: Value, coarse: Value, turn: Value, sums: Value) -> Value:
+        c, met_nan = self.call, Variable(turn.like(0))
+        codes = sums.at(round_up(sequences.at_most(CHUNK) * c.source.width * 4, LINE) + LINE)
+        with _chunks(c, turn.like(0), sequences, coarse) as (top, count, weights, number):
+            x = self.hidden.at(top * c.target.width * 4)
+            met_nan.value |= gate_products.multiply(weights, x, sums, codes, count, turn + number)
+            for functions, applies in ((gates.COARSE, top < coarse), (gates.FINE, top >= coarse)):
+                with when(applies):
+                    self._finish(functions, top, count, sums)
+        return met_nan.value
 
-    def _tile(self, sequences: Sequence[Value], starts: Sequence[Value]) -> None:
-        """For some sequences, the vectors of units that begin at `starts`."""
-        units, lanes, gates = self.call.target.width, self.call.lanes, GATES[self.kind]
-        floats = vector(F32, lanes)
-        panels = [self.call.step["table"].at(start * (units + 1) * (4 * gates)) for start in starts]
-
-        def weights(index: Value) -> list[Value]:
-            return [panel.at((index * gates + gate) * (4 * lanes)) for panel in panels for gate in range(gates)]
-
-        sums = [[Variable(bias.load(floats)) for bias in weights(units.like(0))] for _ in sequences]
-        position = Variable(units.like(0))
-        for unrolled in (4, 1):
-            with whole_steps(position, units, unrolled) as first:
-                for index in (first + step for step in range(unrolled)):
-                    inputs = [self.hidden.at((sequence * units + index) * 4).load(F32) for sequence in sequences]
-                    for place, column in enumerate(weight.load(floats) for weight in weights(index + 1)):
-                        for totals, x in zip(sums, inputs, strict=True):
-                            totals[place].value = column.times_plus(x, totals[place].value)
-        for sequence, totals in zip(sequences, sums, strict=True):
-            for number, start in enumerate(starts):
-                self._cell(sequence, start, [total.value for total in totals[number * gates :][:gates]])
-
-    def _cell(self, sequence: Value, start: Value, around: list[Value]) -> None:
-        units, floats = self.call.target.width, around[0].type
-        products = self.products.at((sequence * self.product_stride + start) * 4)
-        inward = [products.at(units * (4 * gate)).load(floats) for gate in range(len(around))]
-        place = (sequence * units + start) * 4
-        if self.kind == "lstm":
-            spaced = (sequence * round_up(units, 2 * self.call.lanes) + start) * 4
-            admit, emit, keep = (_sigmoid(inward[gate] + around[gate]) for gate in range(3))
-            cell = keep.times_plus(self.cells.at(spaced).load(floats), admit * tanh(inward[3] + around[3]))
-            self.new_cells.at(spaced).store(cell)
-            state = emit * tanh(cell)
-        else:
-            keep, reset = (_sigmoid(inward[gate] + around[gate]) for gate in range(2))
-            candidate = tanh(reset.times_plus(around[2], inward[2]))
-            state = keep.times_plus(self.hidden.at(place).load(floats) - candidate, candidate)
-        self.new_hidden.at(place).store_first(units - start, state)
-
-
-def _sigmoid(x: Value) -> Value:
-    """A gate needs only absolute accuracy, and this is shorter than an exponential."""
-    return tanh(x * 0.5).times_plus(0.5, 0.5)
+    def _finish(self, functions: gates.Gates, top: Value, count: Value, sums: Value) -> None:
+        """Gates are long chains of arithmetic. In short passes, two vectors wide, the CPU overlaps more of them."""
+        c, units = self.call, self.call.target.width
+        floats, spaced = vector(F32, 2 * c.lanes), round_up(units, 2 * c.lanes)
+        # What each computes, from which states, and into which, with the floats between one sequence and the next.
+        passes: dict[str, list[tuple[Callable[..., Value], Value, Value, Value, Value]]] = {
+            "lstm": [
+                (functions.lstm_cell, self.cells, spaced, self.new_cells, spaced),
+                (functions.lstm_state, self.new_cells, spaced, self.new_hidden, units),
+            ],
+            "gru": [(functions.gru_state, self.hidden, units, self.new_hidden, units)],
+        }
+        for compute, source, source_stride, target, target_stride in passes[self.kind]:
+            with loop(top + count, start=top) as sequence, loop(units, 2 * c.lanes) as start:
+                rows = (
+                    self.products.at(sequence * self.product_stride * 4),
+                    sums.at((sequence - top) * c.source.width * 4),
+                )
+                inward, around = (
+                    [row.at((units * gate + start) * 4).load(floats) for gate in range(gates.COUNTS[self.kind])]
+                    for row in rows
+                )
+                values = compute(inward, around, source.at((sequence * source_stride + start) * 4).load(floats))
+                target.at((sequence * target_stride + start) * 4).store_first(target_stride - start, values)

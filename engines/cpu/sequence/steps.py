@@ -12,7 +12,8 @@ from sparsegate.engines.cpu.compiler import routine
 from sparsegate.engines.cpu.isa import Isa
 from sparsegate.engines.cpu.layer import PackedActivation, PackedLayer
 from sparsegate.engines.cpu.memory import LINE, Arena
-from sparsegate.engines.cpu.sequence import patches, recurrence, rowwise
+from sparsegate.engines.cpu.sequence import fixed_point, patches, recurrence, rowwise
+from sparsegate.engines.cpu.sequence.gate_products import GateProducts
 from sparsegate.engines.cpu.sequence.records import Call, as_routine
 from sparsegate.engines.cpu.vector import Value
 from sparsegate.engines.engine import LayerRun
@@ -27,13 +28,18 @@ class Step:
 
 
 class Steps:
-    """Owns the memory that the steps point at. `tile` is the most samples that run together."""
+    """Owns the memory that the steps point at. `tile` is the most samples that run together.
 
-    def __init__(self, graph: g.Graph, tile: int, isa: Isa) -> None:
+    With `fine_rows`, recurrent layers multiply in fixed point, and take more care over that many last rows.
+    """
+
+    def __init__(self, graph: g.Graph, tile: int, isa: Isa, fine_rows: int | None) -> None:
         self.arena, self.tile, self.isa = Arena(huge=True), tile, isa
         self.packed: list[PackedLayer] = []
         self.descriptions: list[LayerRun] = []
-        self.scratch_bytes = 0
+        self.scratch_bytes = self.gate_bytes = 0
+        self._fine_rows = fine_rows or 0
+        self._in_fixed_point = fixed_point.readers_of_states(graph) if fine_rows else {}
         self._activations: list[PackedActivation] = []
         self.steps: list[Step] = []
         for operation in graph.operations[1:]:
@@ -59,6 +65,9 @@ class Steps:
                 self._activate(op, g.Activation(op.kind), op.group)
             case g.Activate():
                 self._activate(op, op.activation, op.width)
+            case g.Dense() if op in self._in_fixed_point:
+                self._reserve(recurrence.scratch_bytes(op.source.width, 0))
+                self._step(op, "from states", recurrence.from_states, **self._gate_products(op, "gate products"))
             case g.Dense():
                 self._dense(op)
             case g.Pool():
@@ -119,10 +128,24 @@ class Steps:
         self._reserve(start + 2 * self.tile * op.source.size)
 
     def _recurrent(self, op: g.Recurrent) -> None:
-        self.descriptions.append(LayerRun(op.layer.name, "fp32", "no", f"{self.isa.name}: fused {op.kind}"))
-        self._reserve(4 * recurrence.state_floats(op, self.tile, self.isa.lanes))
-        weights = self.arena.place(recurrence.pack(op, self.isa.lanes))
-        self._step(op, op.kind, partial(recurrence.along_time, op.kind), table=weights, backwards=op.backwards)
+        states = 4 * recurrence.state_floats(op, self.tile, self.isa.lanes)
+        self._reserve(states + recurrence.scratch_bytes(op.width, op.source.width))
+        fields = self._gate_products(op, f"fused {op.kind}")
+        self._step(op, op.kind, partial(recurrence.along_time, op.kind), backwards=op.backwards, **fields)
+
+    def _gate_products(self, op: g.Dense | g.Recurrent, kernel: str) -> dict[str, float]:
+        def packed(fixed: int, span: int) -> int:
+            products = GateProducts(op.layer, fixed, span, self.isa, self.arena)
+            self.gate_bytes += products.weight_bytes
+            return products.address
+
+        cell, outputs = self._in_fixed_point.get(op), len(op.layer.weight)
+        precision, sigmoids = ("int16", outputs - cell.width) if cell else ("fp32", 0)  # the candidate is last
+        self.descriptions.append(LayerRun(op.layer.name, precision, "no", f"{self.isa.name}: {kernel}"))
+        fields: dict[str, float] = {"table": packed(sigmoids, fixed_point.FINE_SPAN)}
+        if cell and not cell.backwards and op.rows > self._fine_rows:
+            fields |= {"entries": packed(outputs, fixed_point.COARSE_SPAN), "coarse": op.rows - self._fine_rows}
+        return fields
 
     def in_flight(self, op: g.Recurrent) -> int:
         """The routine that takes the place of a recurrent step's own in a stream."""

@@ -11,11 +11,11 @@ from sparsegate.engines import graph as g
 from sparsegate.engines.errors import BadRelease
 
 STRUCTURE, ARRAYS = "graph.json", "graph.npz"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _CLASSES = {name: kind for name, kind in vars(g).items() if isinstance(kind, type) and dataclasses.is_dataclass(kind)}
 
 
-def write_graph(graph: g.Graph, folder: Path) -> None:
+def write_graph(graph: g.Graph, fine_rows: int | None, folder: Path) -> None:
     arrays: dict[str, Any] = {}
     numbers = {step: number for number, step in enumerate(graph.operations)}
 
@@ -35,16 +35,18 @@ def write_graph(graph: g.Graph, folder: Path) -> None:
         "format_version": FORMAT_VERSION,
         "input_shape": graph.input_shape,
         "features_first": graph.features_first,
+        "fine_rows": fine_rows,
         "operations": [fields(step) for step in graph.operations],
     }
     (folder / STRUCTURE).write_text(json.dumps(structure, indent=1))
     np.savez(folder / ARRAYS, **arrays)
 
 
-def read_graph(folder: Path) -> g.Graph:
+def read_graph(folder: Path) -> tuple[g.Graph, int | None]:
+    """With its `fine_rows`. Format 1 has none, so it is served in float, as it was gated."""
     structure = json.loads((folder / STRUCTURE).read_text())
-    if (version := structure["format_version"]) != FORMAT_VERSION:
-        raise BadRelease(f"{folder / STRUCTURE} has format {version}, and this reads {FORMAT_VERSION}")
+    if (version := structure["format_version"]) not in range(1, FORMAT_VERSION + 1):
+        raise BadRelease(f"{folder / STRUCTURE} has format {version}, and this reads up to {FORMAT_VERSION}")
     operations: list[g.Operation] = []
 
     def decode(value: Any) -> Any:
@@ -59,4 +61,5 @@ def read_graph(folder: Path) -> g.Graph:
     with np.load(folder / ARRAYS) as arrays:
         for step in structure["operations"]:
             operations.append(decode(step))
-    return g.Graph(tuple(structure["input_shape"]), operations[-1].width, operations, structure["features_first"])
+    graph = g.Graph(tuple(structure["input_shape"]), operations[-1].width, operations, structure["features_first"])
+    return graph, structure.get("fine_rows")

@@ -1,0 +1,208 @@
+"""Recurrent layers in 16-bit fixed point: their sums, their accuracy, and when a build takes them."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from cpu_paths import PATHS
+from onnx_windows import WindowModel, literal_outputs, windows_of
+
+from sparsegate.engines import cpu
+from sparsegate.engines.cpu import isa
+from sparsegate.engines.cpu.compiler import routine
+from sparsegate.engines.cpu.memory import Arena
+from sparsegate.engines.cpu.native import CFunction
+from sparsegate.engines.cpu.records import pointer, read
+from sparsegate.engines.cpu.sequence import fixed_point, gate_products, gates
+from sparsegate.engines.cpu.sequence.engine import GraphEngine
+from sparsegate.engines.cpu.vector import F32, loop
+from sparsegate.engines.engine import Options
+from sparsegate.engines.errors import BadFeatures
+from sparsegate.engines.graph import Linear
+from sparsegate.engines.lowering import lower
+
+SPANS = (fixed_point.FINE_SPAN, fixed_point.COARSE_SPAN)
+every_path = pytest.mark.parametrize(
+    "path", [pytest.param(path, id=path.name, marks=() if path is PATHS[0] else pytest.mark.slow) for path in PATHS]
+)
+
+
+def stack(path, *layers, head="last", rows=20, gain=1.0):
+    model = WindowModel(0, rows=rows, channels=6)
+    normal = model.normal
+    model.normal = lambda *shape, inputs=1: gain * normal(*shape, inputs=inputs)
+    for layer in layers:
+        model.recurrent(*layer)
+    model.head(path, head)
+    ticks = np.random.default_rng(1).standard_normal((2 * rows + 30, 6), dtype=np.float32)
+    return model.options, ticks, windows_of(ticks, model.options, model.input_shape)
+
+
+def built(path, options):
+    cpu.build(path, path.parent, options)
+    return cpu.load(path, path.parent, options)
+
+
+def precisions(engine):
+    return [layer.precision for layer in engine.layers()]
+
+
+def streamed(engine, ticks):
+    stream = engine.stream()
+    return np.array([outputs for row in ticks if (outputs := stream.push(row)) is not None])
+
+
+def awkward_weights(rng, outputs, inputs):
+    """Heavy tails over many magnitudes, and rows that are zero, or equal throughout."""
+    weight = rng.standard_t(2, (outputs, inputs)) * 10 ** rng.uniform(-6, 3, (outputs, 1))
+    weight[0], weight[1], weight[2] = 0, 0.7, -0.7
+    return weight.astype(np.float32)
+
+
+@pytest.mark.parametrize("span", SPANS)
+def test_no_state_can_overflow_a_sum(span):
+    rng = np.random.default_rng(0)
+    for inputs in (1, 2, 3, 31, 64, 333):
+        codes, _ = fixed_point.rounded(awkward_weights(rng, 500, inputs), span)
+        assert abs(codes.astype(np.int64)).sum(2).max() * 2**15 < 2**31
+
+
+@every_path
+@pytest.mark.parametrize("span", SPANS)
+def test_products_keep_to_their_documented_bound(path, span):
+    def emit(record, x, out, count):
+        spare = out + count * read(pointer(record), gate_products.PRODUCTS)["outputs"] * 4
+        return gate_products.multiply(pointer(record), x, out, spare, count, count)
+
+    run, rng = CFunction(routine("test gate products", emit)), np.random.default_rng(0)
+    for inputs, outputs, fixed in ((64, 256, 256), (33, 132, 99), (101, 303, 202)):
+        weight, arena = awkward_weights(rng, outputs, inputs), Arena()
+        layer = Linear("gates", weight, None, np.zeros(outputs, np.float32))
+        products = gate_products.GateProducts(layer, fixed, span, path, arena)
+        # The first states line up with some weights' signs, which gives the largest sums that there can be.
+        x = np.vstack([np.sign(weight[:9]) * 1.000001, rng.uniform(-1, 1, (8, inputs))]).astype(np.float32)
+        out = np.zeros((2 * len(x), outputs), np.float32)
+        assert run(products.address, x.ctypes.data, out.ctypes.data, len(x)) == 0
+        errors = abs(out[: len(x)] - x.astype(np.float64) @ weight.T)
+        assert (errors <= (span + 2) / 2**16 * abs(weight).sum(1)).all()
+        assert (errors[:, fixed:] <= 2e-6 * abs(weight[fixed:]).sum(1)).all()
+
+
+def test_the_coarse_gate_functions_are_within_their_bound():
+    def emit(x, tanh, sigmoid, count):
+        with loop(count * 4, 4) as place:
+            for out, function in ((tanh, gates.COARSE.tanh), (sigmoid, gates.COARSE.sigmoid)):
+                pointer(out + place).store(function(pointer(x + place).load(F32)))
+
+    x = np.float32([*np.linspace(-20, 20, 40001), -np.inf, np.inf, np.nan])
+    tanh, sigmoid = np.empty_like(x), np.empty_like(x)
+    CFunction(routine("test coarse gates", emit))(x.ctypes.data, tanh.ctypes.data, sigmoid.ctypes.data, len(x))
+    np.testing.assert_allclose(tanh, np.tanh(x.astype(np.float64)), rtol=2e-5, atol=0)
+    np.testing.assert_allclose(sigmoid, 1 / (1 + np.exp(-x.astype(np.float64))), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("layers", "head"),
+    [
+        ([("LSTM", 64, "forward")] * 2, "last"),
+        ([("GRU", 33, "forward"), ("LSTM", 45, "forward")], "last"),
+        ([("LSTM", 40, "bidirectional"), ("GRU", 70, "forward")], "ReduceMean"),
+        ([("GRU", 7, "forward"), ("GRU", 32, "reverse")], "flatten"),
+    ],
+)
+def test_a_build_takes_fixed_point_and_stays_close_to_the_onnx_file(tmp_path, layers, head):
+    options, ticks, x = stack(path := tmp_path / "model.onnx", *layers, head=head, gain=0.6)
+    engine, expected = built(path, options), literal_outputs(path, x)
+    assert precisions(engine)[-3:] == ["int16", "int16", "fp32"]
+    whole = engine(x)
+    np.testing.assert_allclose(whole, expected, rtol=0, atol=1e-4 * expected.std())
+    for batch in (1, 2, 5):
+        np.testing.assert_array_equal(engine(x[:batch]), whole[:batch])
+    np.testing.assert_array_equal(streamed(engine, ticks), whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", PATHS, ids=lambda path: path.name)
+@pytest.mark.parametrize("fine_rows", [1, 8, 30])
+def test_every_instruction_set_gives_the_same_bits(tmp_path, path, fine_rows):
+    options, ticks, x = stack(tmp_path / "model.onnx", ("LSTM", 51, "forward"), ("GRU", 64, "forward"), rows=30)
+    graph = lower(tmp_path / "model.onnx", options.window)
+    engine, expected = GraphEngine(graph, options, path, fine_rows), GraphEngine(graph, options, None, fine_rows)(x)
+    np.testing.assert_array_equal(engine(x), expected)
+    np.testing.assert_array_equal(streamed(engine, ticks), expected)
+
+
+def test_a_recurrence_that_amplifies_errors_stays_in_float(tmp_path):
+    options, _, _ = stack(path := tmp_path / "model.onnx", ("LSTM", 64, "forward"), gain=5)
+    assert precisions(built(path, options)) == ["fp32"] * 3
+
+
+def test_a_release_of_format_1_is_served_in_float_as_it_was_gated(tmp_path):
+    options, _, x = stack(path := tmp_path / "model.onnx", ("LSTM", 64, "forward"), gain=0.6)
+    assert "int16" in precisions(built(path, options))
+    structure = json.loads((tmp_path / "graph.json").read_text()) | {"format_version": 1}
+    del structure["fine_rows"]
+    (tmp_path / "graph.json").write_text(json.dumps(structure))
+    engine, expected = cpu.load(path, tmp_path, options), literal_outputs(path, x)
+    assert precisions(engine) == ["fp32"] * 3
+    np.testing.assert_allclose(engine(x), expected, rtol=0, atol=3e-6 * expected.std())
+
+
+def test_a_nan_in_a_state_is_not_hidden_by_its_code(tmp_path):
+    """Only the output gate meets the NaN, so the cell state does not carry it on."""
+    options, ticks, x = stack(tmp_path / "model.onnx", ("LSTM", 32, "forward"))
+    graph = lower(tmp_path / "model.onnx", options.window)
+    cell = next(iter(fixed_point.readers_of_states(graph)))
+    cell.layer.bias[32] = np.inf
+    cell.source.layer.weight[32, 0] = -1e10
+    engine = GraphEngine(graph, options, fine_rows=8)
+    engine(x[:1])
+    ticks[2, 0] = x[0, 2, 0, 0] = 1e30
+    with pytest.raises(BadFeatures, match="overflow"):
+        engine(x[:1])
+    with pytest.raises(BadFeatures, match="overflow"):
+        streamed(engine, ticks)
+
+
+@pytest.mark.slow
+def test_qlibs_trained_lstm_takes_fixed_point_and_stays_close_to_torch(shared, tmp_path):
+    import spellings
+    import torch
+
+    from sparsegate.exporter.export.to_onnx import export_onnx
+
+    trained = spellings.FlatLSTM()
+    trained.load_state_dict(torch.load(shared / "checkpoints/qlib_lstm.pkl", map_location="cpu"))
+    model = spellings.Forward(lambda self, x: self.trained(x).reshape(-1, 1), trained=trained).eval()
+    x = np.random.default_rng(1).standard_t(4, (500, 360)).clip(-3, 3).astype(np.float32)
+    export_onnx(model, x[:32], tmp_path / "model.onnx")
+    engine = built(tmp_path / "model.onnx", Options(window=60, features_first=True))
+    assert precisions(engine) == ["fp32", "int16", "int16", "int16", "fp32"]
+    expected = model(torch.from_numpy(x)).detach().numpy()
+    np.testing.assert_allclose(engine(x), expected, rtol=0, atol=1e-4 * expected.std())
+
+
+CROSS_COMPILE = """
+from functools import partial
+from sparsegate.engines.cpu import compiler, isa
+from sparsegate.engines.cpu.sequence import gate_products
+
+compiler.routine("products", partial(gate_products.emit, isa.chosen(), 32))
+print(compiler._routines["products"]._library.get_asm_str())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(isa.AVX2 not in PATHS, reason="needs an x86 LLVM")
+def test_an_avx512_host_multiplies_whole_registers(tmp_path):
+    """Numba compiles for the other CPU. Nothing is run."""
+    features = "+avx512f,+avx512bw,+avx512vl,+avx512vnni"
+    settings = {"NUMBA_CPU_NAME": "cascadelake", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
+    environment = os.environ | settings | {"PYTHONPATH": os.pathsep.join(sys.path), "SPARSEGATE_CPU_PATH": ""}
+    lines = subprocess.check_output([sys.executable, "-c", CROSS_COMPILE], env=environment, text=True).splitlines()
+    products = [line for line in lines if "vpmaddwd" in line or "vpdpwssd" in line]
+    assert len(products) >= 3 * 4 * 16
+    assert all("zmm" in line for line in products)
