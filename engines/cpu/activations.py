@@ -9,6 +9,7 @@ from sparsegate.engines.cpu.vector import F32, I32, Value, Variable, call, each_
 ROUNDER = 1.5 * 2**23  # adding it rounds half to even, and leaves the integer in the low bits
 LN2_HIGH = 355 / 512  # few enough bits that multiples of it are exact
 EXP_RANGE = 80.0  # keeps every result and its reciprocal normal: subnormals are slow
+SIDE_BY_SIDE = 4  # vectors. One alone is a long chain of steps that wait for each other
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
@@ -110,7 +111,7 @@ def activate(kind: str, lanes: int, rows: Rows) -> None:
             out.at(index * 4).store_first(width - index, ELEMENTWISE[kind](values, rows.layer["alpha"]))
 
         if kind in ELEMENTWISE:
-            each_vector(x, width, lanes, store)
+            each_vector(x, width, lanes, store, SIDE_BY_SIDE)
         else:
             _softmax(x, out, width * 4, logarithm={"softmax": False, "log_softmax": True}[kind])
 

@@ -13,11 +13,11 @@ from sparsegate.engines.cpu.isa import Isa
 from sparsegate.engines.cpu.layer import PackedLayer, check
 from sparsegate.engines.cpu.memory import Arena, odd_lines
 from sparsegate.engines.cpu.native import NativeEngine
+from sparsegate.engines.cpu.sequence.stream import NativeStream, whole_windows
 from sparsegate.engines.cpu.stored import read_chain, write_chain
-from sparsegate.engines.engine import LayerRun, Options, Stream
+from sparsegate.engines.engine import LayerRun, Options
 from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.graph import Linear
-from sparsegate.engines.windows import WholeWindows
 
 BLOCK_ROWS = 64  # rows that pass through all the layers together
 
@@ -54,10 +54,10 @@ class Chain(NativeEngine):
     def path_sizes(self) -> tuple[int, ...]:
         return self._sizes_with(BLOCK_ROWS + 15)  # a whole block, and then a tile of every height
 
-    def stream(self) -> Stream:
+    def stream(self) -> NativeStream:
         if self.options.window == 1:
-            return WholeWindows(self, "a sample is one row, so no work is repeated")
-        return WholeWindows(self, "the first layer has other weights for each row of the window, so no result recurs")
+            return whole_windows(self, "a sample is one row, so no work is repeated")
+        return whole_windows(self, "the first layer has other weights for each row of the window, so no result recurs")
 
 
 def build(layers: Sequence[Linear], input_shape: tuple[int, ...], folder: Path, options: Options) -> None:

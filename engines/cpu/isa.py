@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numba
 from numba.core.codegen import get_host_cpu_features
 
-from sparsegate.engines.cpu.vector import I8, I16, I32, Value, call, vector
+from sparsegate.engines.cpu.vector import I16, I32, Value, call, vector
 from sparsegate.engines.errors import HostLacks
 
 CHOICE = "SPARSEGATE_CPU_PATH"
@@ -62,11 +62,6 @@ class Avx2(Isa):
     @staticmethod
     def widen(sums: Value, pair_sums: Value) -> Value:
         return sums + call("llvm.x86.avx2.pmadd.wd", sums.type, pair_sums, pair_sums.like(1))
-
-    @staticmethod
-    def with_signs(values: Value, signs: Value) -> Value:
-        """Negate `values` where `signs` is negative. None of those values may be -128."""
-        return call("llvm.x86.avx2.psign.b", vector(I8, 32), values, signs)
 
 
 class Vnni(Isa):

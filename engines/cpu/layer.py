@@ -48,14 +48,30 @@ def check(linear: Linear) -> None:
         raise Unsupported(f"layer {linear.name} has a weight of -128: quantize to the symmetric range [-127, 127]")
 
 
+def _is_packed(linear: Linear, isa: Isa) -> bool:
+    return linear.is_int8 and isa.shuffles and linear.is_two_four
+
+
+def _coding(linear: Linear, isa: Isa, non_negative: bool) -> Coding:
+    if non_negative:
+        return Coding.UNSIGNED
+    if not isa.pairs:
+        return Coding.SHIFTED
+    return Coding.SIGNED if _is_packed(linear, isa) else Coding.MAGNITUDE
+
+
 def kernels(linear: Linear, isa: Isa, coding: Coding, often_zero: bool) -> tuple[Kernel, Kernel]:
     """The kernels for one row and for several."""
     weight, int8 = linear.weight, linear.is_int8
     outputs, inputs = weight.shape
     if int8:
-        packed = isa.shuffles and linear.is_two_four
+        packed = _is_packed(linear, isa)
         kind = PACKED if packed else "int8 tiles"
-        stored = (packing.two_four_panels if packed else packing.dense_panels)(weight, isa)
+        stored = (
+            packing.two_four_panels(weight, isa, coding is Coding.SIGNED)
+            if packed
+            else packing.dense_panels(weight, isa)
+        )
         one, many = (
             Kernel(kind, f"{coding.value} {single}", int8_tiles.Int8Tiles(isa, coding, packed, single).emit, stored)
             for single in (True, False)
@@ -96,7 +112,7 @@ class PackedLayer:
         check(linear)
         isa, self._arena = isa or chosen(), arena or Arena()
         self.outputs, self.inputs = linear.weight.shape
-        self.coding = Coding.UNSIGNED if non_negative else Coding.MAGNITUDE if isa.pairs else Coding.SHIFTED
+        self.coding = _coding(linear, isa, non_negative)
         one, many = kernels(linear, isa, self.coding, non_negative and often_zero)
 
         record = np.zeros(1, LAYER)
@@ -114,7 +130,8 @@ class PackedLayer:
             record["input_scale"], record["multiplier"] = linear.input_scale, self._place(multiplier, np.float32)
             record["scale"] = self._place(np.float32(linear.input_scale) * linear.weight_scale, np.float32)
             if not non_negative:
-                record["weight_totals"] = self._place(linear.weight.sum(1, np.int32), np.int32)
+                counted = np.minimum(linear.weight, 0) if self.coding is Coding.SIGNED else linear.weight
+                record["weight_totals"] = self._place(counted.sum(1, np.int32), np.int32)
             if isa.pairs:
                 record["span_limits"] = self._arena.place(spans.limits(linear.weight, many.kind == PACKED))
         kind, alpha = linear.activation.kind, linear.activation.alpha

@@ -31,8 +31,11 @@ def dense_panels(weight: Array, isa: Isa) -> Array:
     return _panels(np.ascontiguousarray(padded(weight, isa.panel, CHUNK)).view(np.int32), isa)
 
 
-def two_four_panels(weight: Array, isa: Isa) -> Array:
-    """For each output and chunk: eight kept weights, then four bytes that hold their places among eight inputs."""
+def two_four_panels(weight: Array, isa: Isa, magnitudes: bool) -> Array:
+    """For each output and chunk: eight kept weights, then four bytes that hold their places among eight inputs.
+
+    With `magnitudes`, each group of four inputs is followed by its complements, which the negative weights pick.
+    """
     weight = np.ascontiguousarray(padded(weight, isa.panel, CHUNK))
     groups = weight.view("<u4")
     # A multiplication gathers the four flags of a group into its top byte.
@@ -40,8 +43,12 @@ def two_four_panels(weight: Array, isa: Isa) -> Array:
     kept = np.array([sorted(range(4), key=lambda place: not mask >> place & 1)[:2] for mask in range(16)], np.uint8)
     places = [kept[:, slot].take(pattern) for slot in range(2)]
     values = np.stack([(groups >> 8 * place).astype(np.uint8) for place in places], -1).reshape(len(weight), -1, 8)
-    steps = np.stack(places, -1).reshape(len(weight), -1, 8).view("<u4") + 0x04040000
-    words = np.concatenate([values.view("<u4"), steps[..., :1] | steps[..., 1:] << 4], -1)
+    steps = np.stack(places, -1).reshape(len(weight), -1, 8).view("<u4")
+    if magnitudes:
+        steps |= values.view("<u4") >> 5 & 0x04040404
+        values = abs(values.view(np.int8))
+    second_group = 0x08080000 if magnitudes else 0x44440000
+    words = np.concatenate([values.view("<u4"), steps[..., :1] | steps[..., 1:] << 4 | second_group], -1)
     return _panels(words.reshape(len(weight), -1), isa)
 
 

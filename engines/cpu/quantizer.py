@@ -13,7 +13,8 @@ class Coding(Enum):
 
     UNSIGNED = "unsigned"  # the inputs are known not to be negative
     SHIFTED = "shifted"  # plus 128, which each sum takes back by its weights' total
-    MAGNITUDE = "magnitude"  # magnitudes, followed by the signed bytes, whose signs move to the weights
+    MAGNITUDE = "magnitude"  # magnitudes, followed by masks that are -1 for the negative inputs
+    SIGNED = "signed"  # as they are, for weights that are stored as magnitudes
 
 
 def quantize(layer: dict[str, Value], coding: Coding, x: Value, codes: Value, signs: Value | None = None) -> Value:
@@ -27,7 +28,7 @@ def quantize(layer: dict[str, Value], coding: Coding, x: Value, codes: Value, si
         rounded = scaled.at_least(0 if coding is Coding.UNSIGNED else -128).at_most(127) + ROUNDER
         quantized = rounded.convert("bitcast", I32).convert("trunc", I8)
         if coding is Coding.MAGNITUDE and signs:
-            signs.at(index).store(quantized)
+            signs.at(index).store(quantized >> 7)
             quantized = abs(quantized)
         codes.at(index).store(quantized ^ -128 if coding is Coding.SHIFTED else quantized)
 

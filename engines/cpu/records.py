@@ -25,7 +25,7 @@ LAYER = np.dtype(
         ("many_weights", ADDRESS),
         ("multiplier", ADDRESS),  # float32 for each input
         ("span_limits", ADDRESS),  # as spans.limits gives them
-        ("weight_totals", ADDRESS),  # int32 for each output
+        ("weight_totals", ADDRESS),  # int32 for each output. Of its negative weights alone, for Coding.SIGNED
         ("scale", ADDRESS),  # float32 for each output
         ("bias", ADDRESS),
         ("inputs", np.int64),

@@ -5,20 +5,16 @@ be summed first and widened once, if the sum is sure to fit. By Cauchy and Schwa
 times the inputs' norm, so each span has a limit on the inputs' squared norm, checked on every call.
 """
 
-import functools
-import operator
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsegate.engines.cpu.quantizer import SPAN
-from sparsegate.engines.cpu.vector import I8, I16, I32, I64, Value, Variable, call, loop, vector, when
+from sparsegate.engines.cpu.quantizer import SPAN, Coding
+from sparsegate.engines.cpu.vector import I8, I16, I32, I64, Value, Variable, call, loop, vector
 
+GROUP = 4  # rows that are checked together
 CHUNK = SPAN // 2  # inputs in one turn of the loop that widens every pair
-LARGEST_PAIR = 32767 // 127  # two unsigned inputs that total no more cannot saturate vpmaddubsw
 
 
 def _lanes(packed: bool) -> list[list[int]]:
@@ -48,73 +44,38 @@ def limits(weight: NDArray[np.int8], packed: bool) -> NDArray[np.int32]:
             whole = np.maximum(norms[:, 0::4] + norms[:, 2::4], norms[:, 1::4] + norms[:, 3::4])
             found = np.stack([whole.max(0), norms.max(0).reshape(-1, 4).max(1)], 1)
             largest[:, column : column + 2] = np.maximum(largest[:, column : column + 2], found)
-    bounds = (32767**2 // largest).astype(np.int32)
-    if 0 < inputs % SPAN <= CHUNK:
-        bounds[-1] = -1  # the weights end half way through this span
-    return bounds
+    slack = np.array([0, 0, CHUNK**0.5, CHUNK**0.5])  # complementing a lane's bytes adds this to their norm at most
+    return np.square(32767 / (np.sqrt(largest) + slack) - slack).astype(np.int32)
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """One tile's work: the lift of its codes, and counted lists of chunk numbers."""
+class Runs:
+    """For a group of rows and each whole span: how many of its chunks may be summed at once, which is 2, 1 or 0."""
 
-    lift: Value  # what was added to signed inputs to make them unsigned, or -1
-    spans: Value  # where each span starts that is safe as a whole
-    chunks: Value  # the chunks that are safe on their own
-    rest: Value
+    start: Value
 
     @staticmethod
-    def at(start: Value, chunks: Value, tile: Value) -> "Schedule":
-        size = (chunks + 2) * 4
-        lists = start.at(tile * (size * 3 + 4) + 4)
-        return Schedule(lists.at(-4), lists, lists.at(size), lists.at(size * 2))
+    def among(start: Value, width: Value, group: Value) -> "Runs":
+        return Runs(start.at(group * (width // CHUNK + 4)))
 
-    def try_lifting(self, codes: list[Value], signs: Value, chunks: Value, packed: bool) -> None:
-        """Add a constant that makes a tile's inputs unsigned, if no pair of them can then saturate.
+    def end(self) -> Value:
+        """The chunk from which on no span gains."""
+        return self.start.load(I32).convert("zext", I64)
 
-        Signed inputs cost an instruction more for each product, and after GELU and its kin they are barely negative.
-        """
-        lowest, highest = (Variable(chunks.constant(vector(I16, CHUNK), 0)) for _ in range(2))
-        with loop(chunks * CHUNK, CHUNK) as place:
-            for row in codes:
-                x = row.at(signs + place).load(vector(I8, CHUNK)).convert("sext", I16)
-                lowest.value = lowest.value.at_most(x)
-                for partner in (1, 2, 3) if packed else (1,):
-                    highest.value = highest.value.at_least(x + x.pick(index ^ partner for index in range(CHUNK)))
-        lift = call("llvm.vector.reduce.smin.v16i16", I16, lowest.value) * -1
-        fits = (highest.value + lift * 2 > LARGEST_PAIR).bits().equals(0)
-        self.lift.store(fits.choose(lift, -1).convert("sext", I32))
-        with when(fits), loop(chunks * CHUNK, SPAN) as place:
-            for row in codes:
-                row.at(place).store(row.at(signs + place).load(vector(I8, SPAN)) + lift.convert("trunc", I8))
+    def length(self, chunk: Value) -> Value:
+        return self.start.at(chunk + 4).load(I8)
 
-    def fill(self, codes: list[Value], chunks: Value, span_limits: Value, packed: bool) -> None:
-        """From the codes of a tile's four rows, and the two columns of limits that suit them."""
-        lists = (self.spans, self.chunks, self.rest)
-        counts = [Variable(chunks.like(0)) for _ in lists]
-        with loop(chunks, 2) as chunk:
-            rows = [row.at(chunk * CHUNK).load(vector(I8, SPAN)) for row in codes]
-            norms = _norms(rows, packed)
-            top_bits = (functools.reduce(operator.or_, rows) < 0).bits()  # a magnitude of 128 cannot change its sign
-            over = [(norms > span_limits.at(chunk * 8 + column).load(I32)).bits() | top_bits for column in (0, 4)]
-            whole, by_chunk = (flags.equals(0).convert("zext", I64) for flags in over)
-            if packed:  # a chunk alone has too few steps to gain
-                by_chunk = whole
-            # Every list is written, and one grows: a branch here would be hard to predict.
-            numbers = chunk.convert("trunc", I32).spread(2) + chunk.constant(vector(I32, 2), [0, 1])
-            growth = whole, (by_chunk - whole) * 2, (by_chunk ^ 1) * 2
-            for entries, count, added in zip(lists, counts, growth, strict=True):
-                entries.at(count.value * 4 + 4).store(numbers)
-                count.value += added
-        counts[-1].value -= chunks & 1
-        for entries, count in zip(lists, counts, strict=True):
-            entries.store(count.value.convert("trunc", I32))
-
-
-@contextmanager
-def each_entry(entries: Value) -> Iterator[Value]:
-    with loop(entries.load(I32).convert("zext", I64)) as index:
-        yield entries.at(index * 4 + 4).load(I32).convert("zext", I64)
+    def find(self, rows: list[Value], chunks: Value, span_limits: Value, coding: Coding, packed: bool) -> None:
+        own_limits, end = span_limits.at(0 if coding is Coding.UNSIGNED else 8), Variable(chunks.like(0))
+        with loop(chunks - 1, SPAN // CHUNK) as chunk:
+            codes = [row.at(chunk * CHUNK).load(vector(I8, SPAN)) for row in rows]
+            norms = _norms([abs(own) for own in codes] if coding is Coding.SIGNED else codes, packed)
+            over = [(norms > own_limits.at(chunk * 8 + column).load(I32)).bits() for column in (0, 4)]
+            whole, by_chunk = (flags.equals(0).convert("zext", I8) for flags in over)
+            length = whole + (whole if packed else by_chunk)  # a packed chunk has too few steps to gain
+            self.start.at(chunk + 4).store(length)
+            end.value = length.equals(0).choose(end.value, chunk + SPAN // CHUNK)
+        self.start.store(end.value.convert("trunc", I32))
 
 
 def _norms(rows: list[Value], packed: bool) -> Value:

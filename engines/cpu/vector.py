@@ -144,9 +144,9 @@ class Value:
         return call(f"llvm.fmuladd.{suffix(self.type)}", self.type, self, self.like(factor), self.like(addend))
 
     def pinned(self) -> "Value":
-        """The same x86 vector, computed here and no later. LLVM's own order runs out of registers, and spills."""
+        """The same x86 vector or scalar, computed here and no later. LLVM's own order runs out of registers."""
         kind = ir.FunctionType(self.type, [self.type])
-        return self.wrap(self.builder.asm(kind, "", "=x,0", [self.raw], side_effect=True))
+        return self.wrap(self.builder.asm(kind, "", "=x,0" if self.lanes else "=r,0", [self.raw], side_effect=True))
 
     def at(self, offset: Operand) -> "Value":
         """The pointer `offset` bytes on."""
@@ -166,7 +166,7 @@ class Value:
 
     def store_first(self, count: "Value", value: "Value") -> None:
         """Store at most `count` lanes."""
-        with self.builder.if_else((count >= value.lanes).raw, likely=True) as (whole, part):
+        with either(count >= value.lanes) as (whole, part):
             with whole:
                 self.store(value)
             with part, when(count > 0):  # a masked store is slow on AMD even when every lane is on
@@ -222,6 +222,11 @@ def when(condition: Value) -> Iterator[None]:
         yield
 
 
+def either(usual: Value) -> Any:
+    """`with either(condition) as (then, otherwise)`, and a `with` for each of them inside."""
+    return usual.builder.if_else(usual.raw, likely=True)
+
+
 @contextmanager
 def repeat(condition: Callable[[], Value], builder: Any) -> Iterator[None]:
     """A while loop, which LLVM may neither unroll nor vectorise: both are done by hand, and cost compile time."""
@@ -255,11 +260,15 @@ def whole_steps(position: Variable, stop: Value, step: int) -> Iterator[Value]:
         position.value += step
 
 
-def each_vector(row: Value, count: Value, lanes: int, visit: Callable[[Value, Value], None]) -> None:
-    """Call `visit(index, floats)` along a row of `count` floats. The last vector is filled with zeros."""
+def each_vector(row: Value, count: Value, lanes: int, visit: Callable[[Value, Value], None], together: int = 1) -> None:
+    """Call `visit(index, floats)` along a row of `count` floats. The last vector is filled with zeros.
+
+    While the row lasts, `floats` is as long as `together` vectors.
+    """
     position = Variable(count.like(0))
-    with whole_steps(position, count, lanes) as index:
-        visit(index, row.at(index * 4).load(vector(F32, lanes)))
+    for step in sorted({lanes * together, lanes}, reverse=True):
+        with whole_steps(position, count, step) as index:
+            visit(index, row.at(index * 4).load(vector(F32, step)))
     index = position.value
     with when(index < count):
         visit(index, row.at(index * 4).load_first(count - index, lanes))

@@ -79,6 +79,23 @@ def test_sums_are_exact_where_lifting_signed_inputs_would_saturate(path, sparse)
 
 
 @every_path
+@pytest.mark.parametrize("sparse", [False, True])
+def test_sums_are_exact_at_the_extremes_of_both_signs(path, sparse):
+    """Groups of rows that can be lifted lie among groups that cannot, and every size of batch ends in another tile."""
+    rng = np.random.default_rng(5)
+    for inputs, outputs in ((4, 1), (36, 17), (52, 48), (100, 65), (1028, 33)):
+        weight = rng.choice([-127, 127], (outputs, inputs))
+        weight[:2] = np.array([[-127], [127]])[:outputs]
+        weight = two_of_four(weight, rng) if sparse else weight
+        kinds = [(-128, 127), (-128, -128), (-3, 126), (-128, 1), (-9, 12), (-1, 0), (-2, 127)]
+        x = np.concatenate([rng.choice(kinds[kind], (4, inputs)) for kind in rng.permutation(14) % 7])
+        x[0] = np.where(weight[-1] < 0, 127, -128)
+        engine, expected = engine_of([counting(weight)], path), x @ weight.T
+        for rows in range(1, len(x) + 1):
+            np.testing.assert_array_equal(engine(x[:rows].astype(np.float32)), expected[:rows], f"{inputs} {rows}")
+
+
+@every_path
 def test_quantizing_rounds_half_to_even_and_saturates(path):
     x = np.array([[0.5, 1.5, 2.5, -0.5, -1.5, 126.5, 127.5, -128.5, 3e38, -3e38]], np.float32)
     engine = engine_of([counting(np.eye(10))], path)

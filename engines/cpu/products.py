@@ -1,0 +1,115 @@
+"""The inner loops of an INT8 tile."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+from sparsegate.engines.cpu.isa import Avx2, Isa
+from sparsegate.engines.cpu.quantizer import SPAN, Coding
+from sparsegate.engines.cpu.spans import CHUNK, Runs
+from sparsegate.engines.cpu.tiles import Sums
+from sparsegate.engines.cpu.vector import I8, I16, I32, I64, Value, Variable, either, vector, when, whole_steps
+
+SPAN_CHUNKS = SPAN // CHUNK
+
+
+@dataclass(frozen=True)
+class Tile:
+    isa: Isa
+    coding: Coding
+    packed: bool
+    sums: Sums
+    codes: list[Value]  # of each row
+    width: Value  # bytes from a row's codes to its masks
+    weights: list[Value]  # of each vector of outputs
+
+    @staticmethod
+    def vectors(packed: bool) -> int:
+        """Stored for a chunk: one for each step and, when packed, one that holds the kept weights' places."""
+        return 3 if packed else 4
+
+    @property
+    def steps(self) -> int:
+        """Multiplications in a chunk, for one row and one vector of outputs."""
+        return self.vectors(self.packed) - self.packed
+
+    def add(self, chunks: Value, runs: Runs | None) -> None:
+        """Add every product to the sums."""
+        position = Variable(chunks.like(0))
+        if runs:
+            with whole_steps(position, runs.end(), SPAN_CHUNKS) as chunk:
+                self._add_span(chunk, runs.length(chunk))
+        with whole_steps(position, chunks, 1) as chunk:
+            self._add_widened(chunk, 1)
+
+    def _add_span(self, chunk: Value, run: Value) -> None:
+        """These branches depend on the data, but every panel repeats them, and the weights are read in order."""
+        with either(run.equals(SPAN_CHUNKS)) as (whole, otherwise):
+            with whole:
+                self._add_in_16_bits(chunk, SPAN_CHUNKS)
+            with otherwise:
+                if not self.packed:
+                    with when(run.equals(1)):
+                        self._add_in_16_bits(chunk, 1)
+                with when(run.equals(0)):
+                    self._add_widened(chunk, SPAN_CHUNKS)
+
+    def _add_widened(self, chunk: Value, count: int) -> None:
+        for total, unsigned, signed in self._operands(chunk, count):
+            total.value = self._pinned(self.isa.dot(total.value, unsigned, signed))
+
+    def _add_in_16_bits(self, chunk: Value, run: int) -> None:
+        """A span, widened after each `run` chunks."""
+        short: dict[Variable, Value] = {}
+        products_in_run = run * self.steps * len(self.codes) * len(self.weights)
+        for done, (total, unsigned, signed) in enumerate(self._operands(chunk, SPAN_CHUNKS), 1):
+            products = Avx2.pair_sums(unsigned, signed)
+            short[total] = (short[total] + products if total in short else products).pinned()
+            if done % products_in_run == 0:
+                for wide, sums in short.items():
+                    wide.value = Avx2.widen(wide.value, sums).pinned()
+                short.clear()
+
+    def _pinned(self, value: Value) -> Value:
+        return value.pinned() if self.isa.pairs else value
+
+    def _operands(self, first: Value, count: int) -> Iterator[tuple[Variable, Value, Value]]:
+        """Every multiplication of `count` chunks: the sum that it adds to, its unsigned bytes and its signed bytes."""
+        isa, vectors, signed = self.isa, self.vectors(self.packed), self.coding is Coding.SIGNED
+        size = CHUNK // self.steps * (2 if signed else 1)  # bytes of a row that one step reads
+        # Pinned, so that every address below is one of these plus a constant.
+        in_weights = self._pinned(first * (vectors * 2 * isa.bytes))
+        in_codes = self._pinned(first * (self.steps * size))
+        in_masks = self._pinned(in_codes + self.width) if self.coding is Coding.MAGNITUDE else None
+
+        def stored(chunk: int, index: int) -> list[Value]:
+            offset = (chunk * vectors + index) * (2 * isa.bytes)
+            return [start.at(in_weights).at(offset).load(vector(I8, isa.bytes)) for start in self.weights]
+
+        def spread(source: Value) -> Value:
+            word = I64 if self.packed else I32
+            words = source.load(vector(word, size * 8 // word.width))
+            return words.pick(lane % words.lanes for lane in range(isa.bytes * 8 // word.width)).split(I8)
+
+        places: list[Value] = []
+        for chunk, step in product(range(count), range(self.steps)):
+            weights, offset = stored(chunk, step), (chunk * self.steps + step) * size
+            if self.packed:
+                places = [self._second_places(both) for both in places] if step else stored(chunk, self.steps)
+            for codes, totals in zip(self.codes, self.sums, strict=True):
+                x = spread(codes.at(in_codes).at(offset))
+                inputs = (isa.shuffle(x, own) for own in places) if self.packed else [x] * len(weights)
+                if in_masks:  # each row loads the weights again, so that the loads fold into the xors
+                    masks = spread(codes.at(in_masks).at(offset))
+                    yield from zip(totals, inputs, (weight ^ masks for weight in stored(chunk, step)), strict=True)
+                elif signed:
+                    yield from zip(totals, weights, inputs, strict=True)
+                else:
+                    yield from zip(totals, inputs, weights, strict=True)
+
+    def _second_places(self, both: Value) -> Value:
+        """Two places share a byte, whose top bit stays clear, or `shuffle` would give zero."""
+        places = both.split(I16).unsigned_shift(4)
+        if self.coding is Coding.SIGNED:  # add the 8 at which the second group starts, and drop the one shifted in
+            places = places.split(I32) ^ 0x08880000
+        return places.split(I8)
