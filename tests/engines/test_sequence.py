@@ -157,6 +157,18 @@ def test_int8_convolutions_quantized_once_match_those_quantized_by_tap(tmp_path,
     np.testing.assert_array_equal(pushed(engine.stream(), rows), engine(x))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_float_convolutions_that_copy_no_patches(tmp_path, seed):
+    """A tick with few patches still copies them, so the stream checks one way against the other."""
+    model = WindowModel(seed, rows=24, channels=(16, 19, 40)[seed % 3], positions=1 + 5 * (seed % 2))
+    for _ in range(2):
+        model.conv(model.pick(17, 32))
+    path, rows = model.head(tmp_path / "model.onnx", model.pick("last", "flatten")), rows_for(model, 60)
+    engine, x = engine_of(path, model.options), windows_of(rows, model.options, model.input_shape)
+    np.testing.assert_allclose(engine(x), literal_outputs(path, x), atol=2e-5)
+    np.testing.assert_array_equal(pushed(engine.stream(), rows), engine(x))
+
+
 @pytest.mark.slow
 def test_sixteen_lanes_lay_memory_out_correctly(tmp_path):
     """LLVM splits the wide vectors, so the layout of AVX-512 is checked on any CPU."""

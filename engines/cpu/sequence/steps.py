@@ -10,9 +10,10 @@ from sparsegate.engines import graph as g
 from sparsegate.engines.cpu.activations import NON_NEGATIVE, OFTEN_ZERO
 from sparsegate.engines.cpu.compiler import routine
 from sparsegate.engines.cpu.isa import Isa
-from sparsegate.engines.cpu.layer import PackedActivation, PackedLayer
+from sparsegate.engines.cpu.layer import HEAD_OUTPUTS, PackedActivation, PackedLayer
 from sparsegate.engines.cpu.memory import LINE, Arena
 from sparsegate.engines.cpu.sequence import fixed_point, patches, recurrence, rowwise
+from sparsegate.engines.cpu.sequence.float_patches import SHORTEST_RUN, convolve_floats
 from sparsegate.engines.cpu.sequence.gate_products import GateProducts
 from sparsegate.engines.cpu.sequence.records import Call, as_routine
 from sparsegate.engines.cpu.vector import Value
@@ -114,6 +115,9 @@ class Steps:
         evenly = op.across.places * fields["across_stride"] == op.source.width
         if unbroken and evenly and op.time.taps == op.time.stride == 1:
             self._step(op, "layer", patches.in_place, **fields)
+        elif not op.layer.is_int8 and layer.outputs > HEAD_OUTPUTS and fields["run"] >= SHORTEST_RUN:
+            zeros = self.arena.place(np.zeros(int(fields["run"]), np.float32))
+            self._step(op, "convolve floats", partial(convolve_floats, self.isa), table=zeros, **fields)
         else:
             self._step(op, "convolve", patches.convolve, **fields)
             overlapping = op.time.places * op.across.places * layer.inputs > op.source.size
@@ -122,7 +126,7 @@ class Steps:
 
     def _quantize_once(self, op: g.Dense, layer: PackedLayer, start: int) -> None:
         multiplier = np.ones(1) if op.layer.input_multiplier is None else op.layer.input_multiplier
-        table = self.arena.place(np.resize(multiplier, op.source.width + LINE).astype(np.float32))
+        table = self.arena.place(np.resize(multiplier, self.tile * op.source.width + LINE).astype(np.float32))
         address = self._routine(f"convolve {layer.coding.value}", partial(patches.convolve_codes, layer.coding))
         self.steps[-1].whole_windows.update(routine=address, table=table, codes=start)
         self._reserve(start + 2 * self.tile * op.source.size)
