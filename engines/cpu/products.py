@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
 
 from sparsegate.engines.cpu.isa import Avx2, Isa
-from sparsegate.engines.cpu.quantizer import SPAN, Coding
-from sparsegate.engines.cpu.spans import CHUNK, Runs
+from sparsegate.engines.cpu.quantizer import Coding
+from sparsegate.engines.cpu.spans import CHUNK, SPAN_CHUNKS, Runs, run_lengths
 from sparsegate.engines.cpu.tiles import Sums
 from sparsegate.engines.cpu.vector import I8, I16, I32, I64, Value, Variable, either, vector, when, whole_steps
-
-SPAN_CHUNKS = SPAN // CHUNK
 
 
 @dataclass(frozen=True)
@@ -44,24 +42,32 @@ class Tile:
 
     def _add_span(self, chunk: Value, run: Value) -> None:
         """These branches depend on the data, but every panel repeats them, and the weights are read in order."""
-        with either(run.equals(SPAN_CHUNKS)) as (whole, otherwise):
-            with whole:
-                self._add_in_16_bits(chunk, SPAN_CHUNKS)
+        longest, *shorter = run_lengths(self.packed)
+        with either(run.equals(longest)) as (usually, otherwise):
+            with usually:
+                self._add_in_16_bits(chunk, longest)
             with otherwise:
-                if not self.packed:
-                    with when(run.equals(1)):
-                        self._add_in_16_bits(chunk, 1)
+                for length in shorter:
+                    with when(run.equals(length)):
+                        self._add_in_16_bits(chunk, length)
                 with when(run.equals(0)):
                     self._add_widened(chunk, SPAN_CHUNKS)
 
     def _add_widened(self, chunk: Value, count: int) -> None:
-        for total, unsigned, signed in self._operands(chunk, count):
-            total.value = self._pinned(self.isa.dot(total.value, unsigned, signed))
+        operands = self._operands(chunk, count)
+        if self.isa.pairs and not self.packed:  # four multiplications and then their additions share the ports best
+            while some := list(islice(operands, 4)):
+                widened = [(total, self.isa.dot(total.value.like(0), x, y).pinned()) for total, x, y in some]
+                for total, products in widened:
+                    total.value = (total.value + products).pinned()
+        else:
+            for total, unsigned, signed in operands:
+                total.value = self._pinned(self.isa.dot(total.value, unsigned, signed))
 
     def _add_in_16_bits(self, chunk: Value, run: int) -> None:
-        """A span, widened after each `run` chunks."""
+        """A span, widened after each `run` inputs."""
         short: dict[Variable, Value] = {}
-        products_in_run = run * self.steps * len(self.codes) * len(self.weights)
+        products_in_run = run * self.steps // CHUNK * len(self.codes) * len(self.weights)
         for done, (total, unsigned, signed) in enumerate(self._operands(chunk, SPAN_CHUNKS), 1):
             products = Avx2.pair_sums(unsigned, signed)
             short[total] = (short[total] + products if total in short else products).pinned()

@@ -1,10 +1,11 @@
 """Find where AVX2 may add up products in 16 bits and still be exact.
 
-Without VNNI, half of the multiplier's time goes on widening each pair of products to 32 bits. A span of inputs can
+Without VNNI, half of the multiplier's time goes on widening each pair of products to 32 bits. A run of inputs can
 be summed first and widened once, if the sum is sure to fit. By Cauchy and Schwarz it is at most the weights' norm
-times the inputs' norm, so each span has a limit on the inputs' squared norm, checked on every call.
+times the inputs' norm, so each span has limits on the inputs' squared norm, checked on every call.
 """
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,12 @@ from sparsegate.engines.cpu.vector import I8, I16, I32, I64, Value, Variable, ca
 
 GROUP = 4  # rows that are checked together
 CHUNK = SPAN // 2  # inputs in one turn of the loop that widens every pair
+SPAN_CHUNKS = SPAN // CHUNK
+
+
+def run_lengths(packed: bool) -> tuple[int, ...]:
+    """In inputs, longest first. Packed weights take half as many steps, too few for a shorter run to gain."""
+    return (32,) if packed else (32, 16, 8)
 
 
 def _lanes(packed: bool) -> list[list[int]]:
@@ -26,31 +33,33 @@ def _lanes(packed: bool) -> list[list[int]]:
 def limits(weight: NDArray[np.int8], packed: bool) -> NDArray[np.int32]:
     """The largest squared norm of a lane's inputs that no output's weights can overflow.
 
-    For each span: over the whole of it and then chunk by chunk, first for unsigned inputs and then for signed ones.
+    By span, then for unsigned and for signed inputs, and then by the length of the run.
     """
-    inputs = weight.shape[1]
-    members = np.zeros((CHUNK, 2), np.float32)
-    for lane, indices in enumerate(_lanes(packed)):
-        members[indices[: CHUNK // 2], lane] = 1
-    largest = np.ones((-(-inputs // SPAN), 4))
+    inputs, lengths = weight.shape[1], run_lengths(packed)
+    parts = [(length, start, lane) for length in lengths for start in range(0, SPAN, length) for lane in _lanes(packed)]
+    members = np.array(
+        [[index in lane and 0 <= index - start < length for length, start, lane in parts] for index in range(SPAN)],
+        np.float32,
+    )
+    largest = np.ones((-(-inputs // SPAN), 2, len(parts)), np.float32)
     for first in range(0, len(weight), 32):  # in strips that stay in cache
         strip = np.pad(weight[first : first + 32], ((0, 0), (0, -inputs % SPAN)))
         both, positive = (
-            (np.square(part, dtype=np.float32).reshape(-1, CHUNK) @ members).reshape(len(strip), -1)  # exact
+            (np.square(part, dtype=np.float32).reshape(-1, SPAN) @ members).reshape(len(strip), -1, len(parts))  # exact
             for part in (strip, strip * (strip > 0))
         )
         # Unsigned inputs push a sum up only through the positive weights, and down only through the others.
-        for column, norms in ((0, positive), (0, both - positive), (2, both)):
-            whole = np.maximum(norms[:, 0::4] + norms[:, 2::4], norms[:, 1::4] + norms[:, 3::4])
-            found = np.stack([whole.max(0), norms.max(0).reshape(-1, 4).max(1)], 1)
-            largest[:, column : column + 2] = np.maximum(largest[:, column : column + 2], found)
-    slack = np.array([0, 0, CHUNK**0.5, CHUNK**0.5])  # complementing a lane's bytes adds this to their norm at most
-    return np.square(32767 / (np.sqrt(largest) + slack) - slack).astype(np.int32)
+        found = np.stack([np.maximum(positive, both - positive).max(0), both.max(0)], 1)
+        largest = np.maximum(largest, found)
+    by_length = [largest[..., [own == length for own, _, _ in parts]].max(-1) for length in lengths]
+    slack = np.sqrt(np.outer([0, 1], lengths) / 2)  # the most that complementing a lane's bytes adds to their norm
+    bounds = np.square(32767 / (np.sqrt(np.stack(by_length, -1), dtype=np.float64) + slack) - slack)
+    return np.asarray(bounds, np.int32)
 
 
 @dataclass(frozen=True)
 class Runs:
-    """For a group of rows and each whole span: how many of its chunks may be summed at once, which is 2, 1 or 0."""
+    """For a group of rows and each whole span: how many inputs may be summed at once, or 0."""
 
     start: Value
 
@@ -59,37 +68,40 @@ class Runs:
         return Runs(start.at(group * (width // CHUNK + 4)))
 
     def end(self) -> Value:
-        """The chunk from which on no span gains."""
+        """The count of chunks, or 0 if most spans have no run: the branches would cost more than the rest gain."""
         return self.start.load(I32).convert("zext", I64)
 
     def length(self, chunk: Value) -> Value:
         return self.start.at(chunk + 4).load(I8)
 
     def find(self, rows: list[Value], chunks: Value, span_limits: Value, coding: Coding, packed: bool) -> None:
-        own_limits, end = span_limits.at(0 if coding is Coding.UNSIGNED else 8), Variable(chunks.like(0))
-        with loop(chunks - 1, SPAN // CHUNK) as chunk:
+        lengths, gaining = run_lengths(packed), Variable(chunks.like(0))
+        with loop(chunks - 1, SPAN_CHUNKS) as chunk:
+            own_limits = span_limits.at((chunk + int(coding is not Coding.UNSIGNED)) * (4 * len(lengths)))
             codes = [row.at(chunk * CHUNK).load(vector(I8, SPAN)) for row in rows]
             norms = _norms([abs(own) for own in codes] if coding is Coding.SIGNED else codes, packed)
-            over = [(norms > own_limits.at(chunk * 8 + column).load(I32)).bits() for column in (0, 4)]
-            whole, by_chunk = (flags.equals(0).convert("zext", I8) for flags in over)
-            length = whole + (whole if packed else by_chunk)  # a packed chunk has too few steps to gain
-            self.start.at(chunk + 4).store(length)
-            end.value = length.equals(0).choose(end.value, chunk + SPAN // CHUNK)
-        self.start.store(end.value.convert("trunc", I32))
+            longest = chunk.constant(I8, 0)
+            for index, length in reversed(list(enumerate(lengths))):
+                over = functools.reduce(Value.at_least, norms[length]) > own_limits.at(index * 4).load(I32)
+                longest = over.bits().differs(0).choose(longest, length)
+            self.start.at(chunk + 4).store(longest)
+            gaining.value += longest.differs(0).convert("zext", I64)
+        self.start.store((gaining.value * (2 * SPAN_CHUNKS) >= chunks).choose(chunks, 0).convert("trunc", I32))
 
 
-def _norms(rows: list[Value], packed: bool) -> Value:
-    """The squared norms of four rows' two lanes, in some order."""
+def _norms(rows: list[Value], packed: bool) -> dict[int, list[Value]]:
+    """For each length of run, the squared norms of four rows' two lanes, in some order."""
     first, second = _lanes(packed)
     # Pairs of inputs, from each lane in turn. The additions below then keep even and odd places apart.
     order = [index for start in range(0, CHUNK, 2) for lane in (first, second) for index in lane[start : start + 2]]
-    sums = []
-    for row in rows:
-        halves = [row.pick(order[start : start + CHUNK]).convert("zext", I16) for start in (0, CHUNK)]
-        low, high = (call("llvm.x86.avx2.pmadd.wd", vector(I32, 8), half, half) for half in halves)
-        sums.append(low + high)
-    a, b = (
-        left.pick((0, 1, 8, 9, 4, 5, 12, 13), right) + left.pick((2, 3, 10, 11, 6, 7, 14, 15), right)
-        for left, right in (sums[:2], sums[2:])
-    )
-    return a.pick((0, 1, 2, 3, 8, 9, 10, 11), b) + a.pick((4, 5, 6, 7, 12, 13, 14, 15), b)
+    halves, chunks = [], []
+    for start in (0, CHUNK):
+        inputs = [row.pick(order[start : start + CHUNK]).convert("zext", I16) for row in rows]
+        pairs = [call("llvm.x86.avx2.pmadd.wd", vector(I32, 8), x, x) for x in inputs]
+        a, b = (
+            left.pick((0, 1, 8, 9, 4, 5, 12, 13), right) + left.pick((2, 3, 10, 11, 6, 7, 14, 15), right)
+            for left, right in (pairs[:2], pairs[2:])
+        )
+        halves += [a, b]
+        chunks.append(a.pick((0, 1, 2, 3, 8, 9, 10, 11), b) + a.pick((4, 5, 6, 7, 12, 13, 14, 15), b))
+    return {SPAN: [chunks[0] + chunks[1]], CHUNK: chunks, CHUNK // 2: halves}

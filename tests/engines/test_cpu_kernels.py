@@ -48,8 +48,9 @@ def test_sums_are_exact_where_16_bits_would_overflow(path, sparse, inputs):
     """Inputs in line with the weights meet the bound that lets AVX2 add in 16 bits, and each level crosses it."""
     rng, signed = np.random.default_rng(1), inputs != "unsigned"
     levels = np.arange(-130 if signed else 0, 131).repeat(4)[:, None]
-    for size in (127, 64, 20):
-        for pattern in (np.ones(80), rng.choice([-1, 1], 80), np.resize([1, 1, 0, 0], 80)):
+    bunched = [1 * (np.arange(80) // width == place) for width, place in ((8, 1), (8, 2), (8, 7), (16, 1), (16, 2))]
+    for size in (127, 90, 64, 20):
+        for pattern in (np.ones(80), rng.choice([-1, 1], 80), np.resize([1, 1, 0, 0], 80), *bunched):
             weight = size * pattern * rng.choice([-1, 1], (200, 1))
             weight = two_of_four(weight, rng) if sparse else weight
             x = (levels * (pattern if signed else pattern > 0)).astype(np.float32)
