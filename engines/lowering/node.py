@@ -103,9 +103,15 @@ class Node:
         alone = onnx.helper.make_node(self.kind, names, self.proto.output)
         alone.attribute.extend(self.proto.attribute)
         opsets = [onnx.helper.make_opsetid("", self.opset)]
-        function = onnx.helper.make_function("sparsegate", "node", list(feeds), alone.output, [alone], opsets)
+        # Some operators, such as Gelu, have a definition only once their inputs' types are known.
+        typed = [
+            onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(value.dtype), None)
+            for name, value in feeds.items()
+        ]
+        outputs = [onnx.helper.make_empty_tensor_value_info(name) for name in alone.output]
+        model = onnx.helper.make_model(onnx.helper.make_graph([alone], "node", typed, outputs), opset_imports=opsets)
         try:
             with np.errstate(all="ignore"):
-                return [np.asarray(value) for value in ReferenceEvaluator(function).run(None, feeds, attributes={})]
+                return [np.asarray(value) for value in ReferenceEvaluator(model).run(None, feeds)]
         except Exception as error:  # the evaluator passes on whatever NumPy raises
             raise self.refuse(f"cannot be worked out for every batch size: {error}") from error
