@@ -177,9 +177,10 @@ def test_device_tensors_and_the_torch_module(built):
 def test_the_cuda_graph_peer_computes_the_model(built, tmp_path, precision):
     from sparsegate.bench.gpu_peers import CublasChain, cuda_graph
 
-    (engine, layers), x = built("resident", WIDE), features(8, 20)
+    # In float, since the peer does not quantize its activations.
+    (engine, layers), x = built("resident", {"widths": [20, 256, 256, 3], "int8": False}), features(8, 20)
     run = cuda_graph(CublasChain(layers), tmp_path / "0.onnx", precision)(8)
-    np.testing.assert_allclose(run(x), engine(x), atol=0.1)
+    np.testing.assert_allclose(run(x), engine(x), atol=0.02 if precision == "fp16" else 1e-4)
 
 
 def test_a_plan_of_another_tensorrt_is_refused(built, tmp_path):

@@ -73,6 +73,9 @@ def test_int8_layers_are_fused_into_integer_kernels(tmp_path):
 
 @pytest.mark.gpu
 def test_cuda_runs_every_layer_and_is_not_called_int8(tmp_path):
+    cuda.require()
+    if onnx_runtime.CUDA not in pytest.importorskip("onnxruntime").get_available_providers():
+        pytest.skip("this onnxruntime has no CUDA provider, so that path is untested")
     assert {(layer.precision, layer.kernel[:4]) for layer in check_chain(tmp_path)} == {("fp32", "cuda")}
 
 

@@ -65,6 +65,6 @@ class Project:
 def released_project(folder: Path) -> tuple[Project, Ran]:
     from sparsegate.exporter.demo import write_demo
 
-    write_demo(folder, rows=20_000, width=64)
+    write_demo(folder, rows=50_000, width=64)  # on fewer rows, a PnL bound passes on one host and not on another
     project = Project(folder)
     return project, project.build()
