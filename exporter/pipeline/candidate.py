@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -10,7 +11,7 @@ from pydantic import BaseModel
 
 from sparsegate.engines.errors import Refused
 from sparsegate.engines.release import Release
-from sparsegate.engines.release.manifest import MODEL, VERDICT
+from sparsegate.engines.release.manifest import MODEL, VERDICT, sha256
 from sparsegate.engines.signature import signature
 from sparsegate.exporter.compress.result import Finding
 from sparsegate.exporter.job import Job
@@ -50,6 +51,10 @@ class Making(BaseModel):
 class Candidate:
     model: Path
     making: Making
+
+    @cached_property
+    def sha256(self) -> str:
+        return sha256(self.model)
 
     @classmethod
     def in_folder(cls, folder: Path) -> Self:

@@ -9,7 +9,7 @@ from time import monotonic
 from sparsegate.bench.timing import measure
 from sparsegate.engines.engine import Engine
 from sparsegate.engines.errors import Unsupported
-from sparsegate.engines.release.manifest import MODEL, WEIGHTS, sha256
+from sparsegate.engines.release.manifest import MODEL, WEIGHTS
 from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.compress.result import NoEffect
 from sparsegate.exporter.pipeline.building import trial_engine
@@ -153,8 +153,7 @@ class Search:
             return None
         try:
             candidate = self._make(attempt.recipe, attempt)
-            same = (known for known in self.outcomes if sha256(known.candidate.model) == sha256(candidate.model))
-            if known := next(same, None):
+            if known := next((known for known in self.outcomes if known.candidate.sha256 == candidate.sha256), None):
                 return replace(known, attempt=attempt)
             self.outcomes.append(self._assess(attempt, candidate))
         except (NoEffect, Unsupported) as error:
@@ -175,7 +174,7 @@ class Search:
             outputs = run_batched(engine, job.samples(rows), 256) if attempt.recipe else self.judge.dense_outputs
         judgement = self.judge.judge(outputs)
         if attempt.recipe:
-            job.ledger.add_trial(sha256(candidate.model), recipe, job.market.time_range(rows), judgement)
+            job.ledger.add_trial(candidate.sha256, recipe, job.market.time_range(rows), judgement)
         layers = candidate.making.layers
         size = sum((layer.weights - layer.zeros) * (1 if layer.precision == "int8" else 4) for layer in layers)
         return Outcome(attempt, candidate, judgement, latency, size or candidate.model.stat().st_size)
