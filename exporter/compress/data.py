@@ -42,5 +42,15 @@ class TrainingData:
         samples = replace(self.samples, rows=self.samples.rows[which])
         return replace(self, samples=samples, labels=None if self.labels is None else self.labels[which])
 
+    def hold_back(self) -> tuple[Self, Self]:
+        """Rows to fit on, and ten stretches of 1% each to judge recovery by: neighbouring rows are near copies.
+
+        Pruning leaves them out too, or the pruned model would seem better on them than any that recovery can make.
+        """
+        held = np.arange(len(self.samples)) * 100 // len(self.samples) % 10 == 8
+        if not held.any():
+            return self, self
+        return self.subset(np.flatnonzero(~held)), self.subset(np.flatnonzero(held))
+
     def spread(self, count: int) -> Tensor:
         return torch.from_numpy(self.samples.spread(count))

@@ -22,13 +22,25 @@ def best_device() -> torch.device:
 
 @contextmanager
 def device_for(model: nn.Module, examples: Tensor) -> Iterator[None]:
-    """Inside, `best_device` is one that the model runs on. cuDNN is off: its TF32 is as coarse as what is measured."""
+    """Inside, `best_device` is one that the model runs on. cuDNN's TF32 is off: it would blur what is measured."""
     token = _CPU_ONLY.set(not _can_accelerate(best_device(), model, examples))
     try:
-        with torch.backends.cudnn.flags(enabled=False):
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
             yield
     finally:
         _CPU_ONLY.reset(token)
+
+
+@contextmanager
+def tensor_cores() -> Iterator[None]:
+    """TF32 products on a GPU, several times faster. Their error is far below the noise of a training step."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=True):
+            yield
+    finally:
+        matmul.fp32_precision = before
 
 
 @torch.no_grad()

@@ -19,8 +19,8 @@ def affordable(budget: float, cost: float, least: int, most: int) -> int:
 
 def samples_for(rows: float, layers: list[Layer]) -> int:
     """Enough samples to give the layers that matter so many rows. The rows of one window are far from independent."""
-    largest = max(layer.size for layer in layers)
-    return int(rows / min(layer.uses for layer in layers if layer.size > largest / 16) ** 0.5)
+    largest = max((layer.size for layer in layers), default=0)
+    return int(rows / min((layer.uses for layer in layers if layer.size > largest / 16), default=1) ** 0.5)
 
 
 def yardstick(reference: nn.Module, layers: list[Layer], lessons: Lessons, random: np.random.Generator) -> Yardstick:

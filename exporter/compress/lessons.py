@@ -1,7 +1,7 @@
 """The inputs on which a compressed model is fitted to the dense one.
 
 Real rows alone are too few and too old: the market that the engine meets has moved on from them. So later rows are
-drawn more often, and each is blended with another and jittered. The dense model labels whatever comes out.
+drawn more often, and each is blended with another, shifted and jittered. The dense model labels whatever comes out.
 """
 
 from collections.abc import Iterator
@@ -12,11 +12,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from sparsegate.exporter.compress.data import Batch, TrainingData
+from sparsegate.exporter.compress.device import best_device
 from sparsegate.exporter.compress.losses import outputs_of
 
 RECENCY = 3  # the last third of the rows gets 70% of the draws
 BLEND = 0.5  # the largest share of the other row
+SHIFT = 0.5  # the largest share of the difference between two more rows
 JITTER = 1.0  # the largest noise, relative to each feature's usual change from one row to the next
+MOST_REAL = 4096  # rows behind one batch: fetching more would keep a GPU waiting
 
 
 class Lessons:
@@ -26,8 +29,7 @@ class Lessons:
         # Noise on the scale of a feature's whole range would bury a spread between two prices.
         pairs = np.linspace(0, max(len(samples) - 2, 0), min(len(samples), 1024)).astype(np.int64)
         now, then = (torch.from_numpy(samples[rows.clip(max=len(samples) - 1)]) for rows in (pairs, pairs + 1))
-        self._change = (then - now).square().mean(dim=0).sqrt()
-        self._lowest, self._highest = now.aminmax(dim=0)
+        self._scales = torch.stack([(then - now).square().mean(dim=0).sqrt(), *now.aminmax(dim=0)])
 
     def recent(self, count: int, random: np.random.Generator) -> NDArray[np.int64]:
         places = random.power(RECENCY, count) * len(self._by_time)
@@ -36,18 +38,22 @@ class Lessons:
     def real(self, count: int, random: np.random.Generator) -> Tensor:
         return torch.from_numpy(self.samples[self.recent(count, random)])
 
-    def varied(self, count: int, random: np.random.Generator) -> Tensor:
-        one, other = self.real(count, random), self.real(count, random)
-        blend, jitter = torch.from_numpy(random.random((2, count, *[1] * (one.dim() - 1)), dtype=np.float32))
-        noise = torch.from_numpy(random.standard_normal(one.shape, dtype=np.float32))
+    def varied(self, count: int, random: np.random.Generator, device: torch.device | str = "cpu") -> Tensor:
+        real = self.real(min(count, MOST_REAL), random).to(device, non_blocking=True)
+        generator = torch.Generator(device).manual_seed(int(random.integers(2**63)))
+        one = real[torch.arange(count, device=device) % len(real)]
+        other, third = real[torch.randint(len(real), (2, count), generator=generator, device=device)]
+        blend, shift, jitter = torch.rand(3, count, *[1] * (one.dim() - 1), generator=generator, device=device)
+        noise = torch.randn(one.shape, generator=generator, device=device)
+        change, lowest, highest = self._scales.to(device, non_blocking=True)
         blended = one.lerp(other, BLEND * blend)
-        # Noise never takes a feature out of its range, where the model might take the logarithm of a negative size.
-        lowest, highest = blended.minimum(self._lowest), blended.maximum(self._highest)
-        return torch.clamp(blended + JITTER * jitter * self._change * noise, lowest, highest)
+        moved = blended + SHIFT * shift * (other - third) + JITTER * jitter * change * noise
+        # A feature never leaves its range, where the model might take the logarithm of a negative size.
+        return moved.clamp_(blended.minimum(lowest), blended.maximum(highest))
 
     def batches(self, count: int, size: int, random: np.random.Generator) -> Iterator[Tensor]:
         for start in range(0, count, size):
-            yield self.varied(min(size, count - start), random)
+            yield self.varied(min(size, count - start), random, best_device())
 
 
 def answerable(outputs: Tensor) -> Tensor:
@@ -72,12 +78,15 @@ class Course:
     def draw(self, count: int, random: np.random.Generator) -> Batch:
         self._order = self._order or random.permutation(self._batches).tolist()
         number = self._order.pop()
-        inputs = self._lessons.varied(count, np.random.default_rng([self._seed, number]))
+        device = best_device()
+        inputs = self._lessons.varied(count, np.random.default_rng([self._seed, number]), device)
         if number not in self._labelled:
-            outputs = outputs_of(self._teacher, inputs.to(next(self._teacher.parameters()).device))
+            outputs = outputs_of(self._teacher, inputs)
             if not self._labelled:
-                self._targets = torch.empty(self._batches, *outputs.shape)
+                self._targets = outputs.new_empty(self._batches, *outputs.shape)
             self._targets[number] = outputs
             self._labelled.add(number)
-        kept = answerable(self._targets[number])
-        return Batch(inputs[kept], targets=self._targets[number][kept])
+        # A good row stands in for each bad one. Dropping them would wait for the GPU to say how many are left.
+        good = answerable(self._targets[number])
+        rows = torch.where(good, torch.arange(count, device=device), good.byte().argmax())
+        return Batch(inputs[rows], targets=self._targets[number][rows])

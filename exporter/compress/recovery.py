@@ -24,13 +24,25 @@ from sparsegate.exporter.export.folding import fold_batch_norms
 from sparsegate.exporter.progress import Progress
 from sparsegate.parity.records import TrainingRecord
 
-BUDGET, BUDGET_PER_WEIGHT = 2.4e13, 4e7  # arithmetic operations at an effort of 1: the smaller applies
 ELEMENT = 100  # what an activation or a norm costs for each value, counted in a matrix product's operations
-STEP = 2e8  # what Python costs for each step, counted likewise
+BATCH_VALUES = 2**27  # that the layers may write for one batch, so that training fits a small card
 TEACHING = 0.35  # the most of the budget that labelling fresh inputs may take
 PILOTS, RATE_STEP = 4, 3.0
 PILOT = 1 / 32  # the share of the samples that one rate is tried on
 WORTHWHILE = 0.01  # the share of the loss that the best of those trials must remove
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """In arithmetic operations, at an effort of 1."""
+
+    most: float
+    per_weight: float  # where that comes to less
+    step: float  # what Python costs for each step
+    largest_batch: int
+
+
+ALLOWANCES = {"cpu": Allowance(2.4e13, 4e7, 2e8, 512), "cuda": Allowance(4e15, 1e10, 4e11, 16384)}
 
 
 @dataclass(frozen=True)
@@ -42,12 +54,14 @@ class Budget:
     @classmethod
     def of(cls, student: list[Layer], dense: list[Layer], settings: CompressSettings, share: float) -> Self:
         teaching, learning = _work(dense), 3 * _work(student)
-        step = STEP + sum(soap.cost(layer.shape[0], layer.inputs) for layer in student)
+        allowance = ALLOWANCES[best_device().type]
+        step = allowance.step + sum(soap.cost(layer.shape[0], layer.inputs) for layer in student)
         # A batch must outweigh a step's own cost. Beyond that, more steps are better than larger ones.
-        batch_size = 32 * affordable(4 * step, 32 * learning, 1, 16)
+        largest = affordable(BATCH_VALUES, _values(dense), 32, allowance.largest_batch)
+        batch_size = 32 * affordable(4 * step, 32 * learning, 1, largest // 32)
         learning += step / batch_size
         fresh = min(1, TEACHING / (1 - TEACHING) * learning / teaching)
-        operations = settings.effort * min(BUDGET, BUDGET_PER_WEIGHT * sum(layer.size for layer in student))
+        operations = settings.effort * min(allowance.most, allowance.per_weight * sum(layer.size for layer in student))
         whole = operations / (learning + fresh * teaching)
         samples = int(share * (whole if settings.samples is None else settings.samples))
         return cls(samples, math.ceil(samples * fresh), batch_size)
@@ -75,7 +89,7 @@ def distil(
     budget = Budget.of(survey(student, examples), dense_layers, settings, share)
     if not budget.samples:
         return student, []
-    rest, held_back = hold_back(data)
+    rest, held_back = data.hold_back()
     teacher, loss = fold_batch_norms(dense, examples).to(best_device()), distillation(dense, examples, settings)
     lessons = Lessons(rest)
     course = Course(lessons, teacher, math.ceil(budget.distinct / budget.batch_size), settings.seed)
@@ -117,14 +131,6 @@ def _best_rate(pilot: Callable[[float], Attempt], guess: float) -> tuple[float, 
     return guess * RATE_STEP**best, tried[best]
 
 
-def hold_back(data: TrainingData) -> tuple[TrainingData, TrainingData]:
-    """Rows to train on, and ten stretches of 1% each to judge the training by: neighbouring rows are near copies."""
-    held = np.arange(len(data.samples)) * 100 // len(data.samples) % 10 == 8
-    if not held.any():
-        return data, data
-    return data.subset(np.flatnonzero(~held)), data.subset(np.flatnonzero(held))
-
-
 class _Exam:
     """The loss on real rows that training does not see."""
 
@@ -143,4 +149,8 @@ class _Exam:
 
 
 def _work(layers: list[Layer]) -> float:
-    return flops(layers) + ELEMENT * sum(layer.uses * layer.shape[0] for layer in layers)
+    return flops(layers) + ELEMENT * _values(layers)
+
+
+def _values(layers: list[Layer]) -> float:
+    return sum(layer.uses * layer.shape[0] for layer in layers)

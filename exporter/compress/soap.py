@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 WIDEST = 768  # a wider side costs more to rotate than it gains, and is left to plain Adam
 MOMENTUM, SQUARES, MOMENTS = 0.95, 0.99, 0.97
-REFRESH = 32  # steps between eigendecompositions
+REFRESH, AGEING = 32, 1 / 16  # between eigendecompositions lie so many steps, or that share of all so far
 VECTOR_SIZE = 0.05  # stands for the size of a bias or a norm's gain
 
 
@@ -43,7 +43,7 @@ class _Track:
         is_matrix = parameter.dim() > 1
         matrix = parameter.flatten(1) if is_matrix else parameter.reshape(-1, 1)
         self.size = (float(matrix.square().mean().sqrt()) if is_matrix else 0) or VECTOR_SIZE
-        self.steps = 0
+        self.steps, self.due = 0, 1
         self.momentum, self.squares = torch.zeros_like(matrix), torch.zeros_like(matrix)
         sides = [side for side, size in enumerate(matrix.shape) if is_matrix and 1 < size <= WIDEST]
         self.moments = {side: matrix.new_zeros(matrix.shape[side], matrix.shape[side]) for side in sides}
@@ -55,7 +55,8 @@ class _Track:
             for side, moments in self.moments.items():
                 oriented = gradient.T if side else gradient
                 moments.addmm_(oriented, oriented.T, beta=MOMENTS)
-        if self.steps % REFRESH == 0 or self.steps in (1, 4, 12):
+        if self.steps == self.due:
+            self.due += min(2 * self.steps + 1, max(REFRESH, int(AGEING * self.steps)))
             self._refresh()
         for side, basis in self.bases.items():
             gradient = _turn(gradient, side, basis)

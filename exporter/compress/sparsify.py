@@ -46,7 +46,7 @@ def sparsify(
             model, eligible, reported(batches, count, progress, "Measuring curvature"), stick.logits
         )
     sweep = sum(4 * layer.size * (layer.inputs + layer.shape[0]) for layer in eligible)
-    iterations = affordable(FIT_BUDGET * settings.effort, sweep, 12, 60)
+    iterations = affordable(FIT_BUDGET * settings.effort, sweep, 12, 200)
 
     fits, masks, errors = {}, {}, {}
     for number, layer in enumerate(eligible):

@@ -61,8 +61,9 @@ def prune(
         return compressed
     if recipe.method:
         compressed = recover(compressed, dense, data, settings, progress, BEFORE_TWO_FOUR)
+    lessons = Lessons(data.hold_back()[0])
     with device_for(dense, data.spread(2)):
-        model, masks, findings = sparsify.sparsify(compressed.float_model, Lessons(data), settings, progress)
+        model, masks, findings = sparsify.sparsify(compressed.float_model, lessons, settings, progress)
     return _with_findings(replace(compressed, model=model, float_model=model, masks=masks), findings, dense, data)
 
 

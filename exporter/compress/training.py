@@ -11,7 +11,7 @@ from torch import nn
 
 from sparsegate.exporter.compress.data import Source
 from sparsegate.exporter.compress.data import TrainingData as TrainingData
-from sparsegate.exporter.compress.device import best_device
+from sparsegate.exporter.compress.device import best_device, tensor_cores
 from sparsegate.exporter.compress.losses import Loss
 from sparsegate.exporter.compress.masks import Masks, apply_masks
 from sparsegate.exporter.progress import Progress, silent
@@ -73,7 +73,7 @@ def train(
     random, device = np.random.default_rng(plan.seed), best_device()
     history: list[TrainingRecord] = []
     recent: list[tuple[float, float]] = []
-    with _training(model, device, plan):
+    with _training(model, masks, device, plan):
         apply_masks(model, masks)
         optimizer = plan.optimizer(model, plan.learning_rate)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _rate(step, plan.steps))
@@ -115,14 +115,20 @@ def _masked_gradient_norm(model: nn.Module, masks: Masks) -> float:
 
 
 @contextmanager
-def _training(model: nn.Module, device: torch.device, plan: Plan) -> Iterator[None]:
+def _training(model: nn.Module, masks: Masks, device: torch.device, plan: Plan) -> Iterator[None]:
     model.to(device).train(plan.from_scratch).requires_grad_(True)
-    # cuDNN cannot differentiate a recurrent layer in eval mode.
-    cudnn = torch.backends.cudnn.flags(enabled=plan.from_scratch, deterministic=True, allow_tf32=False)
+    masks.update({name: mask.to(device) for name, mask in masks.items()})
+    # cuDNN cannot differentiate a recurrent layer in eval mode, and without dropout the modes are alike.
+    dropouts = {rnn: rnn.dropout for rnn in model.modules() if isinstance(rnn, nn.RNNBase) and not rnn.training}
+    for rnn in dropouts:
+        rnn.train().dropout = 0.0
     try:
-        with torch.random.fork_rng(), torch.enable_grad(), cudnn:
+        with torch.random.fork_rng(), torch.enable_grad(), tensor_cores():
             torch.manual_seed(plan.seed)
             yield
     finally:
         model.zero_grad()
         model.cpu().eval()
+        for rnn, dropout in dropouts.items():
+            rnn.dropout = dropout
+        masks.update({name: mask.cpu() for name, mask in masks.items()})

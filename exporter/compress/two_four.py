@@ -11,9 +11,9 @@ from sparsegate.exporter.compress.layers import Layer
 INPUT_DAMPING, GRADIENT_DAMPING = 1e-3, 0.03  # of a unit diagonal: real features are constant or duplicated
 # A dead channel seems free to change, until the change or a later market wakes it.
 INPUT_FLOOR, UNIT_FLOOR = 0.03, 0.1
-FIRST_PENALTY, LAST_PENALTY = 0.3, 10.0  # times the geometric mean of the curvature's eigenvalues
-RELAXATION = 1.6
-SEARCH = 0.75  # the share of the iterations in which the mask may change; the rest refit the weights on it
+FIRST_PENALTY, LAST_PENALTY = 0.2, 3.5  # times the geometric mean of the curvature's eigenvalues
+SEARCH_RELAXATION, REFIT_RELAXATION = 1.1, 1.6  # overshooting speeds up a refit, but unsettles the mask
+SEARCH = 0.85  # the share of the iterations in which the mask may change; the rest refit the weights on it
 
 
 def obstacle(layer: Layer) -> str:
@@ -49,8 +49,9 @@ def reconstruct(
     for iteration in range(iterations):
         pull = _rotate(sparse - dual - dense, units.basis, columns.basis) * (penalty / (curvature + penalty))
         free = dense + _rotate(pull, units.inverse, columns.inverse)
-        dual += sparse.lerp(free, RELAXATION)
-        if iteration < SEARCH * iterations:
+        searching = iteration < SEARCH * iterations
+        dual += sparse.lerp(free, SEARCH_RELAXATION if searching else REFIT_RELAXATION)
+        if searching:
             mask = largest_two(dual, channels)
         sparse = dual * mask
         dual, penalty = (dual - sparse) / growth, penalty * growth

@@ -7,7 +7,7 @@ import zoo
 from calibration import relative_error, training_data
 from scipy.special import log_softmax, rel_entr, softmax
 
-from sparsegate.exporter.compress import losses, recovery, stages
+from sparsegate.exporter.compress import losses, stages
 from sparsegate.exporter.compress.lessons import Course, Lessons
 from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.compress.settings import CompressSettings
@@ -103,7 +103,7 @@ def test_the_classic_loss_needs_labels():
 
 def test_held_back_rows_are_apart_from_the_training_rows():
     data = training_data(MLP)
-    rest, held = (set(part.samples.rows) for part in recovery.hold_back(data))
+    rest, held = (set(part.samples.rows) for part in data.hold_back())
     assert not rest & held
     assert rest | held == set(data.samples.rows)
     assert len(held) == pytest.approx(0.1 * len(data.samples), abs=10)

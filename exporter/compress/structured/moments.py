@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparsegate.exporter.compress.structured.units import Slot
 
-BATCH = 128
+BATCH, BATCH_FLOATS = 128, 2**16  # a batch has so many samples, or up to four times as many small ones
 DAMPING = 1e-2
 MAX_COLUMNS = 2048  # past this, a flattened feature map is seen as its channels, one position at a time
 MIN_SAMPLES, ROWS_PER_COLUMN = 256, 64
@@ -44,7 +44,7 @@ class Covariance:
 
 def batches(inputs: Tensor) -> Iterator[Tensor]:
     """Each is spread over all the samples, so that stopping early favours no time of day."""
-    count = -(-len(inputs) // BATCH)
+    count = -(-len(inputs) // min(max(BATCH_FLOATS // inputs[0].numel(), BATCH), 4 * BATCH))
     return (inputs[start::count] for start in range(count))
 
 

@@ -19,6 +19,7 @@ from sparsegate.exporter.models.blame import user_line
 from sparsegate.parity.errors import BadInput
 
 CHECKED_SAMPLES = 8
+CHOOSING_SAMPLES = 8192  # more help the refit, but hardly the choice of units
 OTHER_LAYER = "only torch's own Linear, ungrouped Conv1d and Conv2d, LSTM and GRU are rebuilt"
 
 
@@ -53,7 +54,8 @@ def prune_structured(
         listed = "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
         raise NoEffect(f"structured:{fraction} would remove nothing from {type(model).__name__}. {listed}")
     pruned_ids = torch.cat([group.ids for group, _ in counts])
-    evidence = gather(dense, [slot for slot in structure.readers if torch.isin(slot.ids, pruned_ids).any()], inputs)
+    readers = [slot for slot in structure.readers if torch.isin(slot.ids, pruned_ids).any()]
+    evidence = gather(dense, readers, inputs[:: math.ceil(len(inputs) / CHOOSING_SAMPLES)])
     keep = structure.keeping([(group, select(group, count, evidence)) for group, count in counts])
     small = _checked_rebuild(dense, structure, keep, inputs)
     refit(small, dense, structure, keep, inputs)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from sparsegate.exporter.compress.structured.moments import Covariance, batches, columns_of, damping
 from sparsegate.exporter.compress.structured.rebuild import add_to_bias
-from sparsegate.exporter.compress.structured.taps import as_rows, tapped
+from sparsegate.exporter.compress.structured.taps import input_reader
 from sparsegate.exporter.compress.structured.units import Slot, Structure
 from sparsegate.exporter.models.resize import replace_tensor
 
@@ -41,15 +41,12 @@ def _regress(
     inputs: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """The dense reader's inputs as `small's inputs @ mixing + offset`, damped towards each kept unit being itself."""
-
-    def rows(model: nn.Module, layout: Tensor, batch: Tensor) -> Tensor:
-        return as_rows(model, reader, tapped(model, [reader], batch)[1][reader.name])[:, layout].flatten(0, 1)
-
+    dense_rows, small_rows = (input_reader(model, reader, inputs[:2]) for model in (dense, small))
     own, cross, samples = Covariance(), Covariance(), 0
     for batch in batches(inputs):
-        wanted = rows(dense, columns, batch)
+        wanted = dense_rows(batch)[:, columns].flatten(0, 1)
         # A recurrent state depends on the very weight that is being fitted, so the dense model's stands in for it.
-        given = wanted[:, stays] if "_hh_" in reader.tensor else rows(small, small_columns, batch)
+        given = wanted[:, stays] if "_hh_" in reader.tensor else small_rows(batch)[:, small_columns].flatten(0, 1)
         own.add(given, given)
         cross.add(given, wanted)
         samples += len(batch)

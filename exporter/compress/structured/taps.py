@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -21,18 +21,51 @@ def tapped(model: nn.Module, readers: Sequence[Slot], features: Tensor) -> tuple
     """The outputs, and each reader's input at each call, as a tensor of its own to take gradients against."""
     seen: dict[str, list[Tensor]] = defaultdict(list)
 
-    def tap(layer: str, weight: str, tensor: Tensor) -> Tensor:
-        seen[f"{layer}.{weight}"].append(tensor.clone())
-        return seen[f"{layer}.{weight}"][-1]
+    def tap(name: str, tensor: Tensor) -> Tensor:
+        seen[name].append(tensor.clone())
+        return seen[name][-1]
+
+    return _run(model, readers, features, tap), seen
+
+
+def input_reader(model: nn.Module, reader: Slot, examples: Tensor) -> Callable[[Tensor], Tensor]:
+    """From features to the reader's input rows. The model runs no further than the reader's last call."""
+    calls = len(tapped(model, [reader], examples)[1][reader.name])
+
+    def read(features: Tensor) -> Tensor:
+        seen: list[Tensor] = []
+
+        def tap(name: str, tensor: Tensor) -> Tensor:
+            if name == reader.name:
+                seen.append(tensor.clone())
+                if len(seen) == calls:
+                    raise _FarEnough
+            return tensor
+
+        with suppress(_FarEnough):
+            _run(model, [reader], features, tap)
+        return as_rows(model, reader, seen)
+
+    return read
+
+
+class _FarEnough(BaseException):
+    """Not an Exception, which a forward might catch."""
+
+
+def _run(model: nn.Module, readers: Sequence[Slot], features: Tensor, tap: Tap) -> Tensor:
+    def tap_in(layer: str, weight: str, tensor: Tensor) -> Tensor:
+        return tap(f"{layer}.{weight}", tensor)
 
     with ExitStack() as hooks:
         for name in dict.fromkeys(slot.layer for slot in readers):
-            layer, own = model.get_submodule(name), partial(tap, name)
+            layer, own = model.get_submodule(name), partial(tap_in, name)
             if isinstance(layer, RECURRENT):
                 hooks.enter_context(layer.register_forward_hook(partial(_unrolled, own), with_kwargs=True))
             else:
                 hooks.enter_context(layer.register_forward_pre_hook(partial(_tap_input, own)))
-        return model(features.clone()), seen
+        outputs: Tensor = model(features.clone())
+    return outputs
 
 
 def as_rows(model: nn.Module, reader: Slot, tensors: Sequence[Tensor]) -> Tensor:
