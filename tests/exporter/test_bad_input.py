@@ -44,7 +44,7 @@ FAULTS = {
     "feature count": (edit_book(lambda b: b.drop(columns="f_007")), ["book.parquet", "31 features"]),
     "nan": (at_row_699("f_005", lambda _: np.nan), ["book.parquet", "f_005", "row 699"]),
     "time backwards": (at_row_699("ts", lambda b: b.ts[0]), ["book.parquet", "row 699"]),
-    "too few rows": (edit_book(lambda b: b[11_960:12_040]), ["book.parquet", "too few rows"]),
+    "too few rows": (edit_book(lambda b: b[29_960:30_040]), ["book.parquet", "too few rows"]),
     "no config": (lambda p: p.config.unlink(), ["ckpt.toml", "sparsegate init"]),
     "not toml": (lambda p: p.configure("[gate"), ["ckpt.toml", "line"]),
     "unknown key": (lambda p: p.configure("[gate]\nmin_agrement = 0.9"), ["ckpt.toml", "Did you mean 'min_agreement'"]),

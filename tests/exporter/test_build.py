@@ -123,8 +123,12 @@ def test_one_engine_that_is_wrong_at_batch_1_stops_every_engine(project, monkeyp
 
     def load(*arguments, real=onnx_runtime.load):
         engine = real(*arguments)
-        right = engine.run
-        engine.run = lambda features, out: right(-features if len(features) == 1 else features, out)
+
+        class Wrong(type(engine)):
+            def __call__(self, features, out=None):
+                return super().__call__(-features if len(features) == 1 else features, out)
+
+        engine.__class__ = Wrong
         return engine
 
     monkeypatch.setattr(onnx_runtime, "load", load)
@@ -187,7 +191,7 @@ def test_gate_judges_a_release_or_a_file_and_publishes_nothing(project, tmp_path
 
 
 def test_a_release_is_not_gated_on_rows_that_made_it(project, tmp_path):
-    pd.read_parquet(project.book)[:14_000].to_parquet(tmp_path / "early.parquet")
+    pd.read_parquet(project.book)[:35_000].to_parquet(tmp_path / "early.parquet")
     for candidate in (project.out, shutil.copy(project.current / "model.onnx", tmp_path)):
         ran = project.gate(candidate, "--data", tmp_path / "early.parquet")
         assert ran.code == 1
@@ -233,7 +237,7 @@ def test_auto_chooses_without_the_gate_rows_and_a_rerun_chooses_the_same(project
     assert chosen.latency <= verdict.candidates[0].latency
     entries = [json.loads(line[17:]) for line in (project.folder / "sparsegate.ledger").read_text().splitlines()[1:]]
     assert sum("look" in entry for entry in entries) <= 2
-    selection_trials = [e for e in entries if "trial" in e and e["trial"]["time_range"][1] < book.ts[16_000].value]
+    selection_trials = [e for e in entries if "trial" in e and e["trial"]["time_range"][1] < book.ts[40_000].value]
     assert len(selection_trials) == sum(c.agreement is not None for c in verdict.candidates) - 1
     assert project.build("--recipe", "auto").code == 0
     assert (project.current / "model.onnx").read_bytes() == model
