@@ -99,7 +99,7 @@ class Int8Tiles:
             own = [codes.row(top + below) for below in range(height)]
             starts = vector_weights(isa, weights, firsts, chunks * (4 * Tile.vectors(self.packed)))
             tile = Tile(isa, self.coding, self.packed, sums, own, codes.width, starts)
-            tile.add(chunks, codes.runs(top) if has_runs and height == tallest else None)
+            tile.add(layer["inputs"], codes.runs(top) if has_runs and height == tallest else None)
             return sums
 
         each_tile(isa, rows, self.single, multiply, (tallest, widest), wanted)

@@ -2,13 +2,28 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice, product
+from itertools import islice
 
 from sparsegate.engines.cpu.isa import Avx2, Isa
 from sparsegate.engines.cpu.quantizer import Coding
 from sparsegate.engines.cpu.spans import CHUNK, SPAN_CHUNKS, Runs, run_lengths
 from sparsegate.engines.cpu.tiles import Sums
-from sparsegate.engines.cpu.vector import I8, I16, I32, I64, Value, Variable, either, vector, when, whole_steps
+from sparsegate.engines.cpu.vector import (
+    I8,
+    I16,
+    I32,
+    I64,
+    Value,
+    Variable,
+    either,
+    loop,
+    round_up,
+    vector,
+    when,
+    whole_steps,
+)
+
+QUAD = 4  # inputs in a step on dense weights
 
 
 @dataclass(frozen=True)
@@ -31,14 +46,17 @@ class Tile:
         """Multiplications in a chunk, for one row and one vector of outputs."""
         return self.vectors(self.packed) - self.packed
 
-    def add(self, chunks: Value, runs: Runs | None) -> None:
-        """Add every product to the sums."""
-        position = Variable(chunks.like(0))
+    def add(self, inputs: Value, runs: Runs | None) -> None:
+        """Add every product to the sums: by spans, then by chunks, and then by single steps."""
+        position, chunks = Variable(inputs.like(0)), round_up(inputs, CHUNK if self.packed else QUAD) // CHUNK
         if runs:
             with whole_steps(position, runs.end(), SPAN_CHUNKS) as chunk:
                 self._add_span(chunk, runs.length(chunk))
         with whole_steps(position, chunks, 1) as chunk:
-            self._add_widened(chunk, 1)
+            self._add_widened(chunk * self.steps, self.steps)
+        if not self.packed:
+            with loop(round_up(inputs, QUAD) // QUAD, start=position.value * self.steps) as step:
+                self._add_widened(step, 1)
 
     def _add_span(self, chunk: Value, run: Value) -> None:
         """These branches depend on the data, but every panel repeats them, and the weights are read in order."""
@@ -51,11 +69,12 @@ class Tile:
                     with when(run.equals(length)):
                         self._add_in_16_bits(chunk, length)
                 with when(run.equals(0)):
-                    self._add_widened(chunk, SPAN_CHUNKS)
+                    self._add_widened(chunk * self.steps, SPAN_CHUNKS * self.steps)
 
-    def _add_widened(self, chunk: Value, count: int) -> None:
-        operands = self._operands(chunk, count)
-        if self.isa.pairs and not self.packed:  # four multiplications and then their additions share the ports best
+    def _add_widened(self, first: Value, count: int) -> None:
+        operands = self._operands(first, count)
+        if self.isa.pairs and not self.packed and len(self.codes) > 1:
+            # Four multiplications and then their additions share the ports best.
             while some := list(islice(operands, 4)):
                 widened = [(total, self.isa.dot(total.value.like(0), x, y).pinned()) for total, x, y in some]
                 for total, products in widened:
@@ -68,7 +87,8 @@ class Tile:
         """A span, widened after each `run` inputs."""
         short: dict[Variable, Value] = {}
         products_in_run = run * self.steps // CHUNK * len(self.codes) * len(self.weights)
-        for done, (total, unsigned, signed) in enumerate(self._operands(chunk, SPAN_CHUNKS), 1):
+        operands = self._operands(chunk * self.steps, SPAN_CHUNKS * self.steps)
+        for done, (total, unsigned, signed) in enumerate(operands, 1):
             products = Avx2.pair_sums(unsigned, signed)
             short[total] = (short[total] + products if total in short else products).pinned()
             if done % products_in_run == 0:
@@ -80,12 +100,12 @@ class Tile:
         return value.pinned() if self.isa.pairs else value
 
     def _operands(self, first: Value, count: int) -> Iterator[tuple[Variable, Value, Value]]:
-        """Every multiplication of `count` chunks: the sum that it adds to, its unsigned bytes and its signed bytes."""
+        """Every multiplication of `count` steps: the sum that it adds to, its unsigned bytes and its signed bytes."""
         isa, vectors, signed = self.isa, self.vectors(self.packed), self.coding is Coding.SIGNED
         size = CHUNK // self.steps * (2 if signed else 1)  # bytes of a row that one step reads
         # Pinned, so that every address below is one of these plus a constant.
-        in_weights = self._pinned(first * (vectors * 2 * isa.bytes))
-        in_codes = self._pinned(first * (self.steps * size))
+        in_weights = self._pinned(first * (vectors * 2 * isa.bytes // self.steps))
+        in_codes = self._pinned(first * size)
         in_masks = self._pinned(in_codes + self.width) if self.coding is Coding.MAGNITUDE else None
 
         def stored(chunk: int, index: int) -> list[Value]:
@@ -98,7 +118,7 @@ class Tile:
             return words.pick(lane % words.lanes for lane in range(isa.bytes * 8 // word.width)).split(I8)
 
         places: list[Value] = []
-        for chunk, step in product(range(count), range(self.steps)):
+        for chunk, step in (divmod(number, self.steps) for number in range(count)):
             weights, offset = stored(chunk, step), (chunk * self.steps + step) * size
             if self.packed:
                 places = [self._second_places(both) for both in places] if step else stored(chunk, self.steps)
