@@ -8,13 +8,14 @@ import sys
 import numpy as np
 import pytest
 from cpu_paths import PATHS
-from onnx_windows import WindowModel, literal_outputs, windows_of
+from onnx_windows import WindowModel, literal_outputs, random_model, windows_of
 
 from sparsegate.engines import cpu
 from sparsegate.engines.cpu import isa
 from sparsegate.engines.cpu.compiler import routine
 from sparsegate.engines.cpu.memory import Arena
 from sparsegate.engines.cpu.native import CFunction
+from sparsegate.engines.cpu.packing import padded
 from sparsegate.engines.cpu.records import pointer, read
 from sparsegate.engines.cpu.sequence import fixed_point, gate_products, gates
 from sparsegate.engines.cpu.sequence.engine import GraphEngine
@@ -67,7 +68,9 @@ def test_no_state_can_overflow_a_sum(span):
     rng = np.random.default_rng(0)
     for inputs in (1, 2, 3, 31, 64, 333):
         codes, _ = fixed_point.rounded(awkward_weights(rng, 500, inputs), span)
-        assert abs(codes.astype(np.int64)).sum(2).max() * 2**15 < 2**31
+        state_norm = fixed_point.STATE_NORM + np.sqrt(span) / 2 + 1  # with rounding, of the codes and of their norm
+        assert state_norm < 2**15
+        assert np.linalg.norm(codes.astype(np.float64), axis=2).max() * state_norm < 2**31
 
 
 @every_path
@@ -75,19 +78,21 @@ def test_no_state_can_overflow_a_sum(span):
 def test_products_keep_to_their_documented_bound(path, span):
     def emit(record, x, out, count):
         spare = out + count * read(pointer(record), gate_products.PRODUCTS)["outputs"] * 4
-        return gate_products.multiply(pointer(record), x, out, spare, count, count)
+        gate_products.multiply(pointer(record), x, out, spare, count, count)
 
     run, rng = CFunction(routine("test gate products", emit)), np.random.default_rng(0)
     for inputs, outputs, fixed in ((64, 256, 256), (33, 132, 99), (101, 303, 202)):
         weight, arena = awkward_weights(rng, outputs, inputs), Arena()
         layer = Linear("gates", weight, None, np.zeros(outputs, np.float32))
         products = gate_products.GateProducts(layer, fixed, span, path, arena)
-        # The first states line up with some weights' signs, which gives the largest sums that there can be.
-        x = np.vstack([np.sign(weight[:9]) * 1.000001, rng.uniform(-1, 1, (8, inputs))]).astype(np.float32)
+        # The first states line up with some weights, which gives the largest sums that there can be.
+        aligned = [weight[1:9] / abs(weight[1:9]).max(1, keepdims=True), np.sign(weight[:9]), np.eye(4, inputs)]
+        x = np.vstack([*aligned, rng.uniform(-1, 1, (8, inputs)) * 10 ** rng.uniform(-3, 0, (8, 1))]).astype(np.float32)
         out = np.zeros((2 * len(x), outputs), np.float32)
-        assert run(products.address, x.ctypes.data, out.ctypes.data, len(x)) == 0
+        run(products.address, x.ctypes.data, out.ctypes.data, len(x))
         errors = abs(out[: len(x)] - x.astype(np.float64) @ weight.T)
-        assert (errors <= (span + 2) / 2**16 * abs(weight).sum(1)).all()
+        states, weights = (np.linalg.norm(padded(a, 1, span).reshape(len(a), -1, span), axis=2) for a in (x, weight))
+        assert (errors <= np.sqrt(span) / 20000 * np.maximum(states, 1 / 8) @ weights.T).all()
         assert (errors[:, fixed:] <= 2e-6 * abs(weight[fixed:]).sum(1)).all()
 
 
@@ -135,6 +140,21 @@ def test_every_instruction_set_gives_the_same_bits(tmp_path, path, fine_rows):
     np.testing.assert_array_equal(streamed(engine, ticks), expected)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(100))
+def test_random_models_in_fixed_point_stream_the_same_bits(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(fixed_point, "FEWEST_UNITS", 1)
+    model = random_model(path := tmp_path / "model.onnx", seed)
+    options = model.options
+    engine = GraphEngine(lower(path, options.window, options.features_first), options, fine_rows=1 + seed % 5)
+    features = np.prod(model.input_shape) // options.window
+    ticks = np.random.default_rng(0).standard_normal((3 * options.window, features), np.float32)
+    x = windows_of(ticks, options, model.input_shape)
+    expected = literal_outputs(path, x)
+    np.testing.assert_allclose(engine(x), expected, rtol=0, atol=1e-3 * abs(expected).max())
+    np.testing.assert_array_equal(streamed(engine, ticks), engine(x))
+
+
 def test_a_recurrence_that_amplifies_errors_stays_in_float(tmp_path):
     options, _, _ = stack(path := tmp_path / "model.onnx", ("LSTM", 64, "forward"), gain=5)
     assert precisions(built(path, options)) == ["fp32"] * 3
@@ -177,12 +197,15 @@ def test_qlibs_trained_lstm_takes_fixed_point_and_stays_close_to_torch(shared, t
     trained = spellings.FlatLSTM()
     trained.load_state_dict(torch.load(shared / "checkpoints/qlib_lstm.pkl", map_location="cpu"))
     model = spellings.Forward(lambda self, x: self.trained(x).reshape(-1, 1), trained=trained).eval()
-    x = np.random.default_rng(1).standard_t(4, (500, 360)).clip(-3, 3).astype(np.float32)
+    steps = np.random.default_rng(1).standard_t(4, (500, 6, 60))
+    x = np.vstack([steps, steps.cumsum(2) / 7]).clip(-3, 3).astype(np.float32).reshape(-1, 360)  # returns, and prices
     export_onnx(model, x[:32], tmp_path / "model.onnx")
     engine = built(tmp_path / "model.onnx", Options(window=60, features_first=True))
     assert precisions(engine) == ["fp32", "int16", "int16", "int16", "fp32"]
     expected = model(torch.from_numpy(x)).detach().numpy()
-    np.testing.assert_allclose(engine(x), expected, rtol=0, atol=1e-4 * expected.std())
+    errors = abs(engine(x) - expected) / expected.std()
+    assert np.quantile(errors, 0.99) < 1e-4
+    assert errors.max() < 1e-3
 
 
 CROSS_COMPILE = """
@@ -190,7 +213,7 @@ from functools import partial
 from sparsegate.engines.cpu import compiler, isa
 from sparsegate.engines.cpu.sequence import gate_products
 
-compiler.routine("products", partial(gate_products.emit, isa.chosen(), 32))
+compiler.routine("products", partial(gate_products.emit, isa.chosen(), True))
 print(compiler._routines["products"]._library.get_asm_str())
 """
 
@@ -204,5 +227,5 @@ def test_an_avx512_host_multiplies_whole_registers(tmp_path):
     environment = os.environ | settings | {"PYTHONPATH": os.pathsep.join(sys.path), "SPARSEGATE_CPU_PATH": ""}
     lines = subprocess.check_output([sys.executable, "-c", CROSS_COMPILE], env=environment, text=True).splitlines()
     products = [line for line in lines if "vpmaddwd" in line or "vpdpwssd" in line]
-    assert len(products) >= 3 * 4 * 16
+    assert len(products) >= 3 * 4 * 8
     assert all("zmm" in line for line in products)

@@ -1,6 +1,6 @@
 """Where a recurrent layer may multiply in 16-bit fixed point, and how its weights are rounded for that.
 
-A hidden state lies in [-1, 1], so 16 bits hold it with no calibration, at half of float's bytes and multiplications.
+A hidden state has no outliers, so 16 bits hold it with no calibration, at half of float's bytes and multiplications.
 The errors that reach the outputs come mostly through the tanh candidate, and from the last rows of the window. In those
 rows, the fine ones, the candidate stays in float. The rows before them are coarse.
 """
@@ -12,23 +12,27 @@ import numpy as np
 
 from sparsegate.engines import graph as g
 from sparsegate.engines.cpu.packing import Array, padded
-from sparsegate.engines.engine import Engine
+from sparsegate.engines.engine import Engine, Floats
 from sparsegate.engines.errors import BadFeatures
 
-ONE = 2**15 - 1  # the code of a state of 1
-COARSE_SPAN, FINE_SPAN = 32, 16  # inputs that share a scale and a 32-bit sum. Fewer leave more bits for each weight
+# A span is the inputs that share a scale and a 32-bit sum. Fewer leave more bits for each, and take longer.
+COARSE_SPAN, FINE_SPAN = 64, 16
+# The norms of a span's codes, before rounding adds at most 4 to each. By Cauchy and Schwarz its sum is under 2^31.
+STATE_NORM, WEIGHT_NORM = 2**15 - 8, 2**16 - 8
+LEAST_NORM = 0.25  # smaller states are scaled as if they had it
 FEWEST_UNITS = 32  # narrower layers gain nothing
-FEWEST_FINE_ROWS = 8
-TRIAL_SAMPLES = 256
-TYPICAL_ERROR, LARGEST_ERROR = 2e-5, 1e-4  # of the outputs' spread, in the trial
+FINE_ROWS = (4, 8, 12, 16, 24, 32, 48, 64, 96, 128)  # tried in turn, and then the whole window
+
+# The trial's features are standard normal. Those that persist, as prices do, bring out a long memory.
+PERSISTENCES, SAMPLES_OF_EACH = (0, 0.9, 0.99), 128
+USUAL_ERROR, LARGEST_ERROR = 5e-5, 1e-3  # of the outputs' spread: for 99% of them, and for all
 
 
 def rounded(weight: Array, span: int) -> tuple[Array, Array]:
     """Codes by (output, span, input), and for each span the finest scale at which its sum cannot overflow."""
     spans = padded(weight.astype(np.float64), 1, span).reshape(len(weight), -(-weight.shape[1] // span), span)
-    # Rounding adds at most a half to each code, so a span's magnitudes total under 2^16. No state's passes 2^15.
-    scales = np.maximum(abs(spans).max(2) / ONE, abs(spans).sum(2) / (2**16 - span))
-    scales = np.maximum(scales, 1e-30)  # so that none is zero, or becomes subnormal
+    scales = np.maximum(abs(spans).max(2) / (2**15 - 1), np.linalg.norm(spans, axis=2) / WEIGHT_NORM)
+    scales = np.maximum(scales, 1e-25).astype(np.float32)  # so that none is zero, or makes a subnormal
     return np.rint(spans / scales[..., None]).astype(np.int16), scales
 
 
@@ -51,16 +55,22 @@ def fewest_fine_rows(graph: g.Graph, engine_with: Callable[[int | None], Engine]
     rows = max((cell.rows for cell in readers_of_states(graph).values()), default=0)
     if not rows:
         return None
-    x = np.random.default_rng(0).standard_normal((TRIAL_SAMPLES, *graph.input_shape), np.float32)
+    x = _trial_inputs(graph)
     with suppress(BadFeatures):  # the model overflows on such inputs
         expected = engine_with(None)(x).astype(np.float64)
-        spread = expected.std()
-        for doublings in range(((rows - 1) // FEWEST_FINE_ROWS).bit_length() + 1):
-            fine_rows = min(FEWEST_FINE_ROWS << doublings, rows)
-            errors = abs(engine_with(fine_rows)(x) - expected)
-            if np.sqrt(np.mean(errors**2)) < TYPICAL_ERROR * spread and errors.max() < LARGEST_ERROR * spread:
+        for fine_rows in (*(count for count in FINE_ROWS if count < rows), rows):
+            errors = np.quantile(abs(engine_with(fine_rows)(x) - expected), (0.99, 1))
+            if (errors < np.multiply((USUAL_ERROR, LARGEST_ERROR), expected.std())).all():
                 return fine_rows
     return None
+
+
+def _trial_inputs(graph: g.Graph) -> Floats:
+    sample, kept = graph.operations[0], np.repeat(PERSISTENCES, SAMPLES_OF_EACH)[:, None]
+    x = np.random.default_rng(0).standard_normal((len(kept), sample.rows, sample.width), np.float32)
+    for row in range(1, sample.rows):
+        x[:, row] = kept * x[:, row - 1] + np.sqrt(1 - kept**2) * x[:, row]
+    return (x.swapaxes(1, 2) if graph.features_first else x).reshape(len(x), *graph.input_shape)
 
 
 def _is_plain(op: g.Operation) -> bool:

@@ -12,8 +12,8 @@ from sparsegate.engines.cpu.isa import Isa
 from sparsegate.engines.cpu.memory import Arena
 from sparsegate.engines.cpu.packing import padded
 from sparsegate.engines.cpu.records import ADDRESS, pointer, read
-from sparsegate.engines.cpu.sequence.fixed_point import COARSE_SPAN, ONE, rounded
-from sparsegate.engines.cpu.sequence.records import address, integers
+from sparsegate.engines.cpu.sequence.fixed_point import LEAST_NORM, STATE_NORM, rounded
+from sparsegate.engines.cpu.sequence.records import address, integers, total_of
 from sparsegate.engines.cpu.vector import (
     F32,
     I16,
@@ -24,6 +24,7 @@ from sparsegate.engines.cpu.vector import (
     call,
     each_vector,
     loop,
+    repeat,
     round_up,
     vector,
     when,
@@ -33,12 +34,14 @@ from sparsegate.engines.graph import Linear
 
 BLOCK = 64  # outputs that share one arithmetic, the same on every instruction set
 PANEL = 4  # vectors of outputs whose weights are stored together
+GROUP = 16  # inputs in one turn of the fixed-point loop. A span is some whole groups
+GROUP_BYTES = 3 * GROUP  # in scratch space: its codes, and room for a scale
 FLOAT_ROWS, FIXED_ROWS = 3, 2  # whose sums for a panel fit in AVX2's sixteen registers
 
 PRODUCTS = np.dtype(
     [
         *((name, ADDRESS) for name in ("routine", "bias", "floats", "codes", "scales")),
-        *integers("inputs", "outputs", "fixed"),  # the first `fixed` outputs are in fixed point
+        *integers("inputs", "outputs", "span", "spans", "fixed"),  # the first `fixed` outputs are in fixed point
     ]
 )
 
@@ -49,68 +52,83 @@ class GateProducts:
     def __init__(self, layer: Linear, fixed: int, span: int, isa: Isa, arena: Arena) -> None:
         (outputs, inputs), fixed = layer.weight.shape, fixed - fixed % BLOCK
         codes, scales = rounded(layer.weight[:fixed], span)
-        pairs = codes.reshape(fixed, scales.shape[1] * span).view(np.int32)
+        pairs = codes.reshape(fixed, scales.shape[1] * span).view(np.int32)[:, : (inputs + -inputs % GROUP) // 2]
         floats = padded(layer.weight[fixed:], BLOCK, 1)
         floats[abs(floats) < np.finfo(np.float32).tiny] = 0  # subnormals are slow
         panels = [
-            words.reshape(-1, PANEL * isa.lanes, words.shape[1]).swapaxes(1, 2)
-            for words in (floats, pairs, (scales / ONE).astype(np.float32))
+            words.reshape(-1, PANEL * isa.lanes, words.shape[1]).swapaxes(1, 2) for words in (floats, pairs, scales)
         ]
         places = [arena.place(array) for array in (padded(layer.bias, BLOCK), *panels)]
-        span = span if fixed else 0
-        code = routine(f"{isa.name} sequence gate products {span}", partial(emit, isa, span))
-        self.address = arena.place(np.array([(code, *places, inputs, outputs, fixed)], PRODUCTS))
+        code = routine(f"{isa.name} sequence gate products {fixed > 0}", partial(emit, isa, fixed > 0))
+        self.address = arena.place(np.array([(code, *places, inputs, outputs, span, scales.shape[1], fixed)], PRODUCTS))
         self.weight_bytes = sum(array.nbytes for array in panels)
 
 
 def scratch_bytes(inputs: int, rows: int) -> int:
-    return 2 * (rows * inputs + COARSE_SPAN)  # codes are written and read in whole vectors and spans
+    return rows * GROUP_BYTES * -(-inputs // GROUP)
 
 
-def multiply(record: Value, x: Value, out: Value, scratch: Value, count: Value, turn: Value) -> Value:
-    """For `count` adjacent states. Calls in a row count their `turn`. Nonzero if a NaN was turned into a code."""
-    return read(record, PRODUCTS)["routine"].invoke(*map(address, (record, x, out, scratch)), count, turn, turn)
+def multiply(record: Value, x: Value, out: Value, scratch: Value, count: Value, turn: Value) -> None:
+    """For `count` adjacent states. Calls in a row count their `turn`."""
+    read(record, PRODUCTS)["routine"].invoke(*map(address, (record, x, out, scratch)), count, turn, turn)
 
 
 def emit(
-    isa: Isa, span: int, record: Value, x: Value, out: Value, scratch: Value, count: Value, turn: Value, _: Value
-) -> Value:
-    """A `span` of 0 is for a layer that is all float."""
+    isa: Isa, any_fixed: bool, record: Value, x: Value, out: Value, scratch: Value, count: Value, turn: Value, _: Value
+) -> None:
     layer = read(pointer(record), PRODUCTS)
-    tiles = _Tiles(isa, span, layer, pointer(x), pointer(out), pointer(scratch), count)
-    met_nan, stop = tiles.quantize() if span else count.like(0), round_up(layer["outputs"], BLOCK)
+    tiles = _Tiles(isa, layer, pointer(x), pointer(out), pointer(scratch), count)
+    stop = round_up(layer["outputs"], BLOCK)
+    if any_fixed:
+        tiles.quantize()
     with loop(stop, BLOCK) as done:
         # The weights overflow the L1 cache. Going back and forth starts each turn with those that are still in it.
         block = (turn & 1).equals(0).choose(done, stop - BLOCK - done)
-        if span:
+        if any_fixed:
             with when(block < layer["fixed"]):
                 tiles.cover(block, FIXED_ROWS, tiles.fixed)
         with when(block >= layer["fixed"]):
             tiles.cover(block, FLOAT_ROWS, tiles.floats)
-    return met_nan
 
 
 @dataclass(frozen=True)
 class _Tiles:
     isa: Isa
-    span: int
     layer: dict[str, Value]
     x: Value
     out: Value
-    codes: Value
+    scratch: Value
     count: Value
 
-    def quantize(self) -> Value:
-        lanes = 2 * self.isa.lanes
-        met_nan = Variable(self.count.like(0))
+    def quantize(self) -> None:
+        inputs, span = self.layer["inputs"], self.layer["span"]
+        with loop(self.count) as row, loop(inputs, span) as first:
+            x = self.x.at((row * inputs + first) * 4)
+            self._quantize(x, (inputs - first).at_most(span), self._group(row, first))
 
-        def store(index: Value, x: Value) -> None:
-            met_nan.value |= (x.pick(range(lanes // 2)).is_nan() | x.pick(range(lanes // 2, lanes)).is_nan()).bits()
-            codes = x.at_least(-1).at_most(1).times_plus(ONE, ROUNDER)  # rounding takes a state a hair past 1
-            self.codes.at(index * 2).store(codes.convert("bitcast", I32).convert("trunc", I16))
+    def _quantize(self, x: Value, size: Value, groups: Value) -> None:
+        """One span, scaled by the first power of two that reaches its norm. A NaN spoils the scale, and so the sums."""
+        squares = Variable(size.constant(vector(F32, GROUP), 0))
 
-        each_vector(self.x, self.count * self.layer["inputs"], lanes, store)
-        return met_nan.value
+        def add(_: Value, values: Value) -> None:
+            squares.value = values.times_plus(values, squares.value)
+
+        def store(index: Value, values: Value) -> None:
+            codes = values.times_plus(factor.value, ROUNDER).convert("bitcast", I32).convert("trunc", I16)
+            groups.at(index * (GROUP_BYTES // GROUP)).store(codes)
+
+        each_vector(x, size, GROUP, add)
+        square = total_of(squares.value)
+        norm, factor = Variable(square.like(LEAST_NORM)), Variable(square.like(STATE_NORM / LEAST_NORM))
+        # A loop, because the CPU predicts its branch and goes on, where it would wait for a square root.
+        with repeat(lambda: square > norm.value * norm.value, size.builder):
+            norm.value, factor.value = norm.value * 2, factor.value * 0.5
+        groups.at(2 * GROUP).store(square.times_plus(0, norm.value * (1 / STATE_NORM)))
+        each_vector(x, size, GROUP, store)
+
+    def _group(self, row: Value, first: Value) -> Value:
+        """Its codes, and after them the scale of a span that begins with it."""
+        return self.scratch.at((row * round_up(self.layer["inputs"], GROUP) + first) * (GROUP_BYTES // GROUP))
 
     def cover(self, block: Value, tallest: int, tile: Callable[[list[Value], list[Value]], None]) -> None:
         """Call `tile(rows, the first output of each panel)` over a block. A single row takes two panels at once."""
@@ -138,28 +156,29 @@ class _Tiles:
                 self._output(row, first).store_first(self.layer["outputs"] - first, total.value)
 
     def fixed(self, rows: list[Value], panels: list[Value]) -> None:
-        """A row's last span may read past its codes, where the weights are zero."""
-        inputs, spans = self.layer["inputs"], round_up(self.layer["inputs"], self.span) // self.span
-        weights = [self.layer["codes"].at(panel * spans * (2 * self.span)) for panel in panels]
-        scales = [self.layer["scales"].at(panel * spans * 4) for panel in panels]
+        inputs, span = round_up(self.layer["inputs"], GROUP), self.layer["span"]
+        zeros = span.constant(vector(I32, self.isa.lanes), 0)
+        weights = [self.layer["codes"].at(panel * inputs * 2) for panel in panels]
+        scales = [self.layer["scales"].at(panel * self.layer["spans"] * 4) for panel in panels]
         so_far = [Variable(self.layer["bias"].at(panels[0] * 4)) for _ in rows]
-        with loop(spans) as span:
-            sums: dict[tuple[int, int], Value] = {}
-            for pair in range(self.span // 2):
-                index = span * (self.span // 2) + pair
-                states = [self.codes.at(row * inputs * 2).at(index * 4).load(I32) for row in rows]
-                for place, column in enumerate(self._words(weights, index, I32)):
-                    for below, x in enumerate(states):
-                        total = _pair_sums(self.isa, column, column.like(x))
-                        total = sums[below, place] + total if pair else total
-                        sums[below, place] = total.pinned() if self.isa.pairs else total
-            for place, scale in enumerate(self._words(scales, span, F32)):
-                for below, row in enumerate(rows):
-                    earlier = so_far[below].value.at(place * self.isa.bytes).load(scale.type)
-                    total = sums[below, place].convert("sitofp", F32).times_plus(scale, earlier)
-                    self._output(row, panels[0]).at(place * self.isa.bytes).store(total)
-            for row, start in zip(rows, so_far, strict=True):
-                start.value = self._output(row, panels[0])
+        with loop(self.layer["spans"]) as number:
+            first = number * span
+            sums = [[Variable(zeros) for _ in range(PANEL * len(panels))] for _ in rows]
+            with loop((first + span).at_most(inputs), GROUP, first) as group:
+                own = [panel.at(group * (2 * PANEL * self.isa.lanes)) for panel in weights]
+                for pair in range(GROUP // 2):
+                    states = [self._group(row, group).at(4 * pair).load(I32) for row in rows]
+                    for place, column in enumerate(self._words(own, span.like(pair), I32)):
+                        for totals, x in zip(sums, states, strict=True):
+                            total = totals[place].value + _pair_sums(self.isa, column, column.like(x))
+                            totals[place].value = total.pinned() if self.isa.pairs else total
+            for row, totals, earlier in zip(rows, sums, so_far, strict=True):
+                out, step = self._output(row, panels[0]), self._group(row, first).at(2 * GROUP).load(F32)
+                for place, scale in enumerate(self._words(scales, number, F32)):
+                    before = earlier.value.at(place * self.isa.bytes).load(scale.type)
+                    total = totals[place].value.convert("sitofp", F32).times_plus(scale * step, before)
+                    out.at(place * self.isa.bytes).store(total)
+                earlier.value = out
 
     def _words(self, panels: list[Value], index: Value, element: Type) -> Iterator[Value]:
         """Load word number `index` of each vector of outputs."""
@@ -172,7 +191,7 @@ class _Tiles:
 
 
 def _pair_sums(isa: Isa, left: Value, right: Value) -> Value:
-    """In each 32-bit lane, the sum of the products of its halves. With VNNI, LLVM fuses in the addition after it."""
+    """In each 32-bit lane, the sum of the products of its halves."""
     if not isa.features:
         products = left.split(I16).convert("sext", I32) * right.split(I16).convert("sext", I32)
         return products.pick(range(0, products.lanes, 2)) + products.pick(range(1, products.lanes, 2))

@@ -115,3 +115,10 @@ def copy(target: Value, source: Value, count: Value, lanes: int) -> None:
 
 def fill(target: Value, value: float, count: Value, lanes: int) -> None:
     cover(count, lanes, lambda offset, width: target.at(offset).store(count.constant(vector(F32, width), value)))
+
+
+def total_of(values: Value) -> Value:
+    """Of a vector's floats, in one order on every instruction set."""
+    while (half := values.lanes // 2) > 0:
+        values = values.pick(range(half)) + values.pick(range(half, 2 * half))
+    return values.view(F32)

@@ -26,31 +26,29 @@ def scratch_bytes(inputs: int, outputs: int) -> int:
     return 4 * CHUNK * outputs + 2 * LINE + gate_products.scratch_bytes(inputs, CHUNK)
 
 
-def from_states(c: Call) -> Value:
+def from_states(c: Call) -> None:
     """The input products of a layer that reads another's states. Their rows do not turn, even in a stream."""
-    met_nan, zero = Variable(c.first.like(0)), c.first.like(0)
+    zero = c.first.like(0)
     bounds = (rows * c.samples for rows in (c.first, c.stop, c.step["coarse"]))
     with _chunks(c, *bounds) as (first, count, weights, turn):
         x, out = (matrix.row(zero).at(first * matrix.width * 4) for matrix in (c.source, c.target))
-        met_nan.value |= gate_products.multiply(weights, x, out, c.scratch, count, turn)
-    return met_nan.value
+        gate_products.multiply(weights, x, out, c.scratch, count, turn)
 
 
-def along_time(kind: str, c: Call) -> Value:
+def along_time(kind: str, c: Call) -> None:
     """Run each sample's window from a zero state."""
-    met_nan, room = Variable(c.first.like(0)), c.samples * round_up(c.target.width, 2 * c.lanes)
+    room = c.samples * round_up(c.target.width, 2 * c.lanes)
     fill(c.scratch, 0.0, room * 2, c.lanes)
     hidden, cells = Variable(c.scratch), c.scratch.at(room * 4)
     with loop(c.stop - c.first) as count:
         row = c.step["backwards"].differs(0).choose(c.stop - 1 - count, c.first + count)
         step = _Step(kind, c, c.source.row(row), c.source.width, hidden.value, cells, c.target.row(row), cells)
         coarse = (row < c.step["coarse"]).choose(c.samples, 0)
-        met_nan.value |= step.run(c.samples, coarse, count, cells.at(room * 4))
+        step.run(c.samples, coarse, count, cells.at(room * 4))
         hidden.value = c.target.row(row)
-    return met_nan.value
 
 
-def in_flight(kind: str, c: Call) -> Value:
+def in_flight(kind: str, c: Call) -> None:
     """Advance every window that has begun by one step. Row `i` is the state of the one that began `i` ticks ago.
 
     That is the arithmetic of one whole window, but as a matrix product: the weights are read once, not once a row.
@@ -61,12 +59,11 @@ def in_flight(kind: str, c: Call) -> Value:
     products = c.source.row(c.step["newest"].differs(0).choose(count - 1, 0))
     stride = c.step["newest"].equals(0).choose(c.source.width, 0)
     step = _Step(kind, c, products, stride, hidden, cells, c.target.row(zero), new_cells)
-    met_nan = step.run(count, c.step["coarse"], zero, c.scratch)
+    step.run(count, c.step["coarse"], zero, c.scratch)
     # Every window grows a tick older. Row 0 stays zero, for the one that begins next.
     copy(hidden.at(units * 4), c.target.row(zero), count * units, c.lanes)
     if kind == "lstm":
         copy(cells.at(spaced * 4), new_cells, count * spaced, c.lanes)
-    return met_nan
 
 
 @contextmanager
@@ -94,16 +91,15 @@ class _Step:
     new_hidden: Value
     new_cells: Value
 
-    def run(self, sequences: Value, coarse: Value, turn: Value, sums: Value) -> Value:
-        c, met_nan = self.call, Variable(turn.like(0))
+    def run(self, sequences: Value, coarse: Value, turn: Value, sums: Value) -> None:
+        c = self.call
         codes = sums.at(round_up(sequences.at_most(CHUNK) * c.source.width * 4, LINE) + LINE)
         with _chunks(c, turn.like(0), sequences, coarse) as (top, count, weights, number):
             x = self.hidden.at(top * c.target.width * 4)
-            met_nan.value |= gate_products.multiply(weights, x, sums, codes, count, turn + number)
+            gate_products.multiply(weights, x, sums, codes, count, turn + number)
             for functions, applies in ((gates.COARSE, top < coarse), (gates.FINE, top >= coarse)):
                 with when(applies):
                     self._finish(functions, top, count, sums)
-        return met_nan.value
 
     def _finish(self, functions: gates.Gates, top: Value, count: Value, sums: Value) -> None:
         """Gates are long chains of arithmetic. In short passes, two vectors wide, the CPU overlaps more of them."""

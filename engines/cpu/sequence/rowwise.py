@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from sparsegate.engines.cpu.records import read
-from sparsegate.engines.cpu.sequence.records import Call, copy, fill, integers
+from sparsegate.engines.cpu.sequence.records import Call, copy, fill, integers, total_of
 from sparsegate.engines.cpu.vector import F32, I32, I64, Value, Variable, call, each_vector, loop, vector, when
 
 # `length` floats go from a row and column of the source to the column `to`. Row -1 stands for zeros.
@@ -73,10 +73,7 @@ def layer_norm(c: Call) -> None:
                 total.value += inside.choose(term(x), 0)
 
             each_vector(source, size, lanes, add)
-            sums = total.value
-            while (half := sums.lanes // 2) > 0:
-                sums = sums.pick(range(half)) + sums.pick(range(half, 2 * half))
-            return sums.view(F32) / size.convert("sitofp", F32)
+            return total_of(total.value) / size.convert("sitofp", F32)
 
         centre = mean(lambda x: x)
         variance = mean(lambda x: (x - centre) * (x - centre))

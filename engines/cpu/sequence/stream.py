@@ -66,11 +66,10 @@ class NativeStream:
 
     def push(self, row: Floats) -> Floats | None:
         """The outputs for the window that ends with `row`, or None until the window is full."""
-        answer: Any = self._call(row[None], None) if row.__class__ is np.ndarray else int(Status.DECLINED)
+        row = checked_row(row, self._features)
+        answer: Any = self._call(row[None], None)
         if answer.__class__ is not int:
             return answer[0]  # type: ignore[no-any-return]
-        if answer == Status.DECLINED:
-            return self.push(checked_row(row, self._features))
         if answer == Status.NOT_FINITE:
             raise non_finite(row)
         if answer == Status.OVERFLOW:
