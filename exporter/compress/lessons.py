@@ -19,6 +19,7 @@ RECENCY = 3  # the last third of the rows gets 70% of the draws
 BLEND = 0.5  # the largest share of the other row
 SHIFT = 0.5  # the largest share of the difference between two more rows
 JITTER = 1.0  # the largest noise, relative to each feature's usual change from one row to the next
+KEPT_FLOATS = 2**26  # of the dense model's outputs; later batches are labelled each time
 MOST_REAL = 4096  # rows behind one batch: fetching more would keep a GPU waiting
 
 
@@ -80,13 +81,19 @@ class Course:
         number = self._order.pop()
         device = best_device()
         inputs = self._lessons.varied(count, np.random.default_rng([self._seed, number]), device)
-        if number not in self._labelled:
-            outputs = outputs_of(self._teacher, inputs)
-            if not self._labelled:
-                self._targets = outputs.new_empty(self._batches, *outputs.shape)
+        targets = self._label(number, inputs)
+        # A good row stands in for each bad one. Dropping them would wait for the GPU to say how many are left.
+        good = answerable(targets)
+        rows = torch.where(good, torch.arange(count, device=device), good.byte().argmax())
+        return Batch(inputs[rows], targets=targets[rows])
+
+    def _label(self, number: int, inputs: Tensor) -> Tensor:
+        if number in self._labelled:
+            return self._targets[number]
+        outputs = outputs_of(self._teacher, inputs)
+        if not len(self._targets):
+            self._targets = outputs.new_empty(min(self._batches, KEPT_FLOATS // outputs.numel()), *outputs.shape)
+        if number < len(self._targets):
             self._targets[number] = outputs
             self._labelled.add(number)
-        # A good row stands in for each bad one. Dropping them would wait for the GPU to say how many are left.
-        good = answerable(self._targets[number])
-        rows = torch.where(good, torch.arange(count, device=device), good.byte().argmax())
-        return Batch(inputs[rows], targets=self._targets[number][rows])
+        return outputs

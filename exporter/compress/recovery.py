@@ -27,6 +27,7 @@ from sparsegate.parity.records import TrainingRecord
 ELEMENT = 100  # what an activation or a norm costs for each value, counted in a matrix product's operations
 BATCH_VALUES = 2**27  # that the layers may write for one batch, so that training fits a small card
 TEACHING = 0.35  # the most of the budget that labelling fresh inputs may take
+FEWEST_STEPS = 1024  # a GPU gives up its large batches rather than take fewer
 PILOTS, RATE_STEP = 4, 3.0
 PILOT = 1 / 32  # the share of the samples that one rate is tried on
 WORTHWHILE = 0.01  # the share of the loss that the best of those trials must remove
@@ -64,6 +65,7 @@ class Budget:
         operations = settings.effort * min(allowance.most, allowance.per_weight * sum(layer.size for layer in student))
         whole = operations / (learning + fresh * teaching)
         samples = int(share * (whole if settings.samples is None else settings.samples))
+        batch_size = min(batch_size, max(samples // FEWEST_STEPS, ALLOWANCES["cpu"].largest_batch))
         return cls(samples, math.ceil(samples * fresh), batch_size)
 
 

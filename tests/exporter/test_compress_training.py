@@ -109,7 +109,9 @@ def test_held_back_rows_are_apart_from_the_training_rows():
     assert len(held) == pytest.approx(0.1 * len(data.samples), abs=10)
 
 
-def test_repeated_lessons_keep_their_own_targets_and_the_range_of_the_features():
+@pytest.mark.parametrize("room", [0, 1, 3])
+def test_repeated_lessons_keep_their_own_targets_and_the_range_of_the_features(monkeypatch, room):
+    monkeypatch.setattr("sparsegate.exporter.compress.lessons.KEPT_FLOATS", room * 64 * 3)
     dense, data = MLP.make(), training_data(MLP, transform=np.abs)
     course, random = Course(Lessons(data), dense, batches=3, seed=0), np.random.default_rng(0)
     for _ in range(7):
