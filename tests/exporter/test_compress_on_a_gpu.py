@@ -11,7 +11,7 @@ from sparsegate.exporter.compress.settings import CompressSettings
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:.*(on the CPU|contiguous chunk)")]
 
-SETTINGS = CompressSettings(samples=8192, distillation_rate=0.01, retrain_samples=4096, rewind="learning-rate")
+SETTINGS = CompressSettings(samples=8192, retrain_samples=4096, rewind="learning-rate")
 CASES = [(name, "2:4") for name in ("mlp", "deeplob", "gru", "transformer", "tabl")]
 CASES += [("lstm", "structured:0.5"), ("mlp", "lottery:2"), ("lstm", "movement:0.5"), ("conv1d", "unstructured:0.5")]
 
