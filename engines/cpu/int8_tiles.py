@@ -64,7 +64,7 @@ class Int8Tiles:
         met_nan = Variable(rows.count.like(0))
         with when(rows.x.convert("ptrtoint", I64).differs(0)), loop(rows.count) as row:
             place = codes.row(row)
-            met_nan.value |= quantize(rows.layer, self.coding, rows.input(row), place, place.at(codes.width))
+            met_nan.value |= quantize(rows.layer, self.coding, rows.input(row), place, place.at(codes.width), self.isa)
         if self.coding is Coding.MAGNITUDE and not self.single:
             with loop(rows.count, GROUP) as top:
                 codes.lift(top).store(signs.try_lifting(codes.group(top), codes.width))

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numba
 from numba.core.codegen import get_host_cpu_features
 
-from sparsegate.engines.cpu.vector import I16, I32, Value, call, vector
+from sparsegate.engines.cpu.activations import ROUNDER
+from sparsegate.engines.cpu.vector import I8, I16, I32, Value, call, vector
 from sparsegate.engines.errors import HostLacks
 
 CHOICE = "SPARSEGATE_CPU_PATH"
@@ -42,6 +43,10 @@ class Isa:
             sums = sums + (both << 16 >> 16) + (both >> 16)
         return sums
 
+    def to_bytes(self, floats: Value, lowest: int) -> Value:
+        """Round 32 floats half to even, and saturate them at `lowest` and 127."""
+        return (floats.at_least(lowest).at_most(127) + ROUNDER).convert("bitcast", I32).convert("trunc", I8)
+
     def shuffle(self, table: Value, indices: Value) -> Value:
         """Look up bytes by the low four bits of each index, within each 16 bytes."""
         name = {32: "llvm.x86.avx2.pshuf.b", 64: "llvm.x86.avx512.pshuf.b.512"}[table.lanes]
@@ -53,6 +58,14 @@ class Avx2(Isa):
 
     def dot(self, sums: Value, unsigned: Value, signed: Value) -> Value:
         return self.widen(sums, self.pair_sums(unsigned, signed))
+
+    def to_bytes(self, floats: Value, lowest: int) -> Value:
+        # A float too negative to convert becomes the least integer, and packing saturates.
+        quarters = (floats.pick(range(start, start + 8)).at_most(127) for start in range(0, 32, 8))
+        integers = [call("llvm.x86.avx.cvt.ps2dq.256", vector(I32, 8), quarter) for quarter in quarters]
+        halves = (call("llvm.x86.avx2.packssdw", vector(I16, 16), *pair) for pair in (integers[:2], integers[2:]))
+        packed = call("llvm.x86.avx2.packsswb", vector(I8, 32), *halves)  # each 16 bytes on their own
+        return packed.split(I32).pick((0, 4, 1, 5, 2, 6, 3, 7)).split(I8).at_least(lowest)
 
     @staticmethod
     def pair_sums(unsigned: Value, signed: Value) -> Value:

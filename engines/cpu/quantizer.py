@@ -2,8 +2,8 @@
 
 from enum import Enum
 
-from sparsegate.engines.cpu.activations import ROUNDER
-from sparsegate.engines.cpu.vector import I8, I32, Value, Variable, each_vector
+from sparsegate.engines.cpu.isa import PORTABLE, Isa
+from sparsegate.engines.cpu.vector import Value, Variable, each_vector
 
 SPAN = 32  # inputs quantized at once. A row of bytes is padded to a multiple, with the code for zero
 
@@ -17,7 +17,9 @@ class Coding(Enum):
     SIGNED = "signed"  # as they are, for weights that are stored as magnitudes
 
 
-def quantize(layer: dict[str, Value], coding: Coding, x: Value, codes: Value, signs: Value | None = None) -> Value:
+def quantize(
+    layer: dict[str, Value], coding: Coding, x: Value, codes: Value, signs: Value | None = None, isa: Isa = PORTABLE
+) -> Value:
     """Follow ONNX's QuantizeLinear to the bit. Returns nonzero if a NaN was met, which no byte can stand for."""
     met_nan = Variable(layer["inputs"].like(0))
 
@@ -25,8 +27,7 @@ def quantize(layer: dict[str, Value], coding: Coding, x: Value, codes: Value, si
         scaled = values * layer["multiplier"].at(index * 4).load(values.type) / layer["input_scale"]
         halves = scaled.pick(range(SPAN // 2)).is_nan() | scaled.pick(range(SPAN // 2, SPAN)).is_nan()
         met_nan.value |= halves.bits()
-        rounded = scaled.at_least(0 if coding is Coding.UNSIGNED else -128).at_most(127) + ROUNDER
-        quantized = rounded.convert("bitcast", I32).convert("trunc", I8)
+        quantized = isa.to_bytes(scaled, 0 if coding is Coding.UNSIGNED else -128)
         if coding is Coding.MAGNITUDE and signs:
             signs.at(index).store(quantized >> 7)
             quantized = abs(quantized)

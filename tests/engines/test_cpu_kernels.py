@@ -101,6 +101,11 @@ def test_quantizing_rounds_half_to_even_and_saturates(path):
     x = np.array([[0.5, 1.5, 2.5, -0.5, -1.5, 126.5, 127.5, -128.5, 3e38, -3e38]], np.float32)
     engine = engine_of([counting(np.eye(10))], path)
     assert engine(x).tolist() == [[0, 2, 2, 0, -2, 126, 127, -128, 127, -128]]
+    x = np.append(np.arange(-262, 263) / 2, np.outer([-1, 1], [32768, 65536.5, 2**31, 2**32])).astype(np.float32)[None]
+    identity = counting(np.eye(x.size))
+    for before, lowest in (("identity", -128), ("relu", 0)):
+        engine = engine_of([passing(x.size, before), identity], path)
+        np.testing.assert_array_equal(engine(x.repeat(2, 0)), np.clip(np.rint(x), lowest, 127).repeat(2, 0))
 
 
 def test_mixed_chains_give_the_same_bits_on_every_path_and_at_every_batch_size():
