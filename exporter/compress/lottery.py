@@ -16,7 +16,14 @@ from sparsegate.exporter.compress.masks import Masks
 from sparsegate.exporter.compress.result import Pruned
 from sparsegate.exporter.compress.settings import CompressSettings
 from sparsegate.exporter.compress.training import Plan, train
-from sparsegate.exporter.compress.unstructured import by_magnitude, full_masks, objective, retraining
+from sparsegate.exporter.compress.unstructured import (
+    by_magnitude,
+    full_masks,
+    objective,
+    only_imitates,
+    retraining,
+    rows_to_fit,
+)
 from sparsegate.exporter.progress import Progress, silent
 from sparsegate.parity.errors import BadInput
 
@@ -32,7 +39,9 @@ def prune(
 ) -> Pruned:
     rewinds_weights = settings.rewind != "learning-rate"
     plan = retraining(settings, from_scratch=rewinds_weights)
-    lottery = Lottery(data, objective(dense, data, settings), plan, settings, progress)
+    # A trained model that has lost only idle weights starts at a loss of zero, and any step raises that a hundredfold.
+    plan = replace(plan, loss_may_rise=only_imitates(settings) and not rewinds_weights)
+    lottery = Lottery(rows_to_fit(data, settings), objective(dense, data, settings), plan, settings, progress)
     if not rewinds_weights:
         trained, start = dense, None
     elif settings.rewind == "scratch":

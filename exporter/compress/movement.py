@@ -11,7 +11,14 @@ from sparsegate.exporter.compress.masks import Masks, apply_masks
 from sparsegate.exporter.compress.result import Pruned
 from sparsegate.exporter.compress.settings import CompressSettings
 from sparsegate.exporter.compress.training import train
-from sparsegate.exporter.compress.unstructured import full_masks, keep_highest, objective, retraining
+from sparsegate.exporter.compress.unstructured import (
+    full_masks,
+    keep_highest,
+    objective,
+    only_imitates,
+    retraining,
+    rows_to_fit,
+)
 from sparsegate.exporter.progress import Progress, silent
 from sparsegate.parity.errors import BadInput
 
@@ -26,10 +33,10 @@ class Scored(nn.Module):
     A masked weight keeps its value, so it returns if its score recovers.
     """
 
-    def __init__(self, model: nn.Module, masks: Masks) -> None:
+    def __init__(self, model: nn.Module, masks: Masks, from_magnitudes: bool = False) -> None:
         super().__init__()
         self.model, self.masks = model, masks
-        self.scores = nn.ParameterList(torch.zeros(mask.shape) for mask in masks.values())
+        self.scores = nn.ParameterList(model.get_parameter(name).detach().abs() * from_magnitudes for name in masks)
 
     def forward(self, inputs: Tensor) -> Tensor:
         weights = {
@@ -52,7 +59,8 @@ def prune(
             f"movement pruning learns its masks while it trains, and {plan.samples:,} samples are too few. "
             f"Set [compress] retrain_samples to {FEWEST_STEPS * plan.batch_size:,} or more."
         )
-    scored = Scored(copy.deepcopy(dense), full_masks(dense, data, settings))
+    # With nothing to learn before pruning begins, no weight moves, and scores from zero would be ranked by chance.
+    scored = Scored(copy.deepcopy(dense), full_masks(dense, data, settings), from_magnitudes=only_imitates(settings))
     first, last = round(WARM_UP * plan.steps), round((1 - COOL_DOWN) * plan.steps)
     ranked = range(last, first, -max((last - first) // RANKINGS, 1))
 
@@ -60,8 +68,8 @@ def prune(
         if step in ranked:
             scored.rank(1 - fraction * (1 - ((last - step) / (last - first)) ** 3))
 
-    loss = objective(dense, data, settings)
-    history = train(scored, data, loss, plan, None, follow_cubic_schedule, progress, "Movement pruning")
+    loss, rows = objective(dense, data, settings), rows_to_fit(data, settings)
+    history = train(scored, rows, loss, plan, None, follow_cubic_schedule, progress, "Movement pruning")
     masks = {name: mask.cpu() for name, mask in scored.masks.items()}
     apply_masks(scored.model, masks)
     return Pruned(scored.model, masks, history, recovers=settings.distill)

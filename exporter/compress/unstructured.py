@@ -60,6 +60,16 @@ def by_magnitude(model: nn.Module, masks: Masks, share: float) -> Masks:
     return keep_highest({name: model.get_parameter(name).abs().where(mask, -1) for name, mask in masks.items()}, share)
 
 
+def rows_to_fit(data: TrainingData, settings: CompressSettings) -> TrainingData:
+    """Without the rows that judge recovery, where one follows."""
+    return data.hold_back()[0] if settings.distill else data
+
+
+def only_imitates(settings: CompressSettings) -> bool:
+    """Whether the dense model's own loss is zero."""
+    return settings.distill and settings.loss == "logits"
+
+
 def objective(dense: nn.Module, data: TrainingData, settings: CompressSettings) -> losses.Loss:
     examples = data.spread(EXAMPLES)
     return losses.distillation(dense, examples, settings) if settings.distill else losses.supervised(dense, examples)

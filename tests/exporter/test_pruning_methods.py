@@ -120,6 +120,30 @@ def test_learning_rate_rewinding_carries_the_weights_on(runs):
     assert same(second[0], first[-1])
 
 
+def test_pruning_idle_weights_is_not_mistaken_for_divergence():
+    settings = quick(rewind="learning-rate", round_fraction=0.001, batch_size=256, retrain_samples=2560)
+    history = lottery.prune(MLP.make(), 1, data_for(MLP), settings).history
+    assert max(record.loss for record in history) > training.DIVERGENCE * history[0].loss
+
+
+@pytest.mark.parametrize("method", [lottery, movement])
+def test_the_rows_that_judge_recovery_are_not_trained_on(method):
+    data, settings = data_for(MLP), quick(rewind="learning-rate")
+    amount = 1 if method is lottery else 0.5
+    before = method.prune(MLP.make(), amount, data, settings).model
+    data.samples.market.features[data.hold_back()[1].samples.rows] += 1
+    assert same(method.prune(MLP.make(), amount, data, settings).model, before)
+
+
+def test_movement_with_only_logits_to_match_does_not_begin_by_chance():
+    dense = MLP.make()
+    masks = movement.prune(dense, 0.1, data_for(MLP), quick()).masks
+    dropped, whole = (
+        torch.cat([dense.get_parameter(name)[~mask | every] for name, mask in masks.items()]) for every in (False, True)
+    )
+    assert dropped.abs().mean() < 0.25 * whole.abs().mean()
+
+
 @pytest.mark.parametrize(
     ("recipe", "keys", "changes", "words"),
     [
