@@ -1,5 +1,7 @@
 """`auto`: the fastest candidate that passes on the selection rows. It never sees a gate row."""
 
+import copy
+import json
 import math
 import shutil
 from dataclasses import dataclass, replace
@@ -24,12 +26,18 @@ from sparsegate.parity.records import CandidateRecord
 
 FRACTIONS = (0.25, 0.5, 0.75, 0.875, 0.9375)
 TIMING_NOISE, TIMING_SECONDS = 1.1, 0.4
+HOST_DRIFT = 2.0  # how much a host's speed may change in the course of a search
 SCREENING_SHARE = 0.15
 # A candidate's errors as a multiple of what the limits allow, beyond which more recovery is not expected to save it.
 HOPELESS_UNRECOVERED, HOPELESS_SCREENED = 2.0, 1.3
 MORE_INT8, FEWER_INT8 = 16.0, 0.25  # multiples of `int8_tolerance`
 # The fastest that scrapes through was probably lucky, so selection uses the wider bounds of a later look.
 SELECTION_LOOKS = 2
+TRIALS = "trials.json"  # the hashes of the files that a finished search entered in the ledger
+
+
+class _OutOfTime(Exception):
+    """Raised where a stage reports its progress. The stages that had finished stay in the cache."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +89,16 @@ def search(workshop: Workshop, targets: list[str]) -> Candidate:
     quotes = (values[rows].data for values in (market.times, market.bid, market.ask, market.segment))
     decisions = job.rules.decide(job.dense_outputs(job.split.calibration[-1024:])).data
     key = digest(workshop.inputs, job.config.model_dump_json(), repr((targets, hardware())), decisions, *quotes)
-    return Candidate.in_folder(workshop.cache.get(key, lambda folder: Search(workshop, targets).run(folder)))
+
+    def run(folder: Path) -> None:
+        Search(workshop, targets).run(folder)
+
+    folder = workshop.cache.get(key, run)
+    entered = {trial.onnx_sha256 for trial in job.ledger.trials(market.time_range(rows))}
+    if not entered.issuperset(json.loads((folder / TRIALS).read_bytes())):  # it was made under another ledger
+        shutil.rmtree(folder)
+        folder = workshop.cache.get(key, run)
+    return Candidate.in_folder(folder)
 
 
 class Search:
@@ -89,6 +106,8 @@ class Search:
         self.workshop, self.job = workshop, workshop.job
         job, rows = self.job, self.job.split.selection
         self.deadline = monotonic() + 60 * job.config.build.search_minutes
+        self.hurried = copy.copy(workshop)
+        self.hurried.progress = self._keep_time
         self.batch = job.config.build.optimize_for.batch
         self.inputs = timing_inputs(job, self.batch)
         # Whether there is enough evidence, and enough of an edge, is for the gate to say on its own rows.
@@ -114,7 +133,18 @@ class Search:
                 break
         if (winner := best(self.outcomes)).attempt.recipe and winner.attempt.tolerance == 1:
             self._try(replace(winner.attempt, tolerance=MORE_INT8))
-        self._write(best(self.outcomes), folder)
+        self._write(self._confirmed(), folder)
+
+    def _confirmed(self) -> Outcome:
+        """The dense model was timed first, perhaps minutes ago, so a narrow winner is timed again beside it."""
+        dense = self.outcomes[0]
+        while (winner := best(self.outcomes)) is not dense and winner.latency * HOST_DRIFT > dense.latency:
+            ours, theirs = (self._time_alone(outcome.candidate.model, self.target) for outcome in (winner, dense))
+            if ours <= theirs:
+                break
+            slower = replace(winner, latency=dense.latency * ours / theirs)
+            self.outcomes = [slower if outcome is winner else outcome for outcome in self.outcomes]
+        return winner
 
     def _screen(self) -> list[Outcome]:
         """Prune with no recovery, ever harder, until it is hopeless."""
@@ -148,14 +178,14 @@ class Search:
 
     def _try(self, attempt: Attempt) -> Outcome | None:
         assert attempt.recipe is not None
-        if monotonic() > self.deadline and attempt.recipe.prunes:
-            self.out_of_time = True
-            return None
         try:
             candidate = self._make(attempt.recipe, attempt)
             if known := next((known for known in self.outcomes if known.candidate.sha256 == candidate.sha256), None):
                 return replace(known, attempt=attempt)
             self.outcomes.append(self._assess(attempt, candidate))
+        except _OutOfTime:
+            self.out_of_time = True
+            return None
         except (NoEffect, Unsupported) as error:
             self.dropped.append(CandidateRecord(str(attempt.recipe), status="skipped", note=str(error)))
             return None
@@ -164,7 +194,16 @@ class Search:
     def _make(self, recipe: Recipe, attempt: Attempt) -> Candidate:
         settings = self.job.config.compress
         settings = settings.model_copy(update={"int8_tolerance": settings.int8_tolerance * attempt.tolerance})
-        return self.workshop.make(recipe, settings, attempt.share)
+        if not recipe.prunes:  # plain INT8 is tried however short the time
+            return self.workshop.make(recipe, settings, attempt.share)
+        if monotonic() > self.deadline:
+            raise _OutOfTime
+        return self.hurried.make(recipe, settings, attempt.share)
+
+    def _keep_time(self, stage: str, done: float) -> None:
+        if monotonic() > self.deadline:
+            raise _OutOfTime
+        self.workshop.progress(stage, done)
 
     def _assess(self, attempt: Attempt, candidate: Candidate) -> Outcome:
         job, rows, recipe = self.job, self.job.split.selection, candidate.making.recipe
@@ -189,14 +228,14 @@ class Search:
             model = self._make(Recipe(), Attempt(Recipe())).model
         except NoEffect:
             model = self.workshop.dense_model
-        timed = {}
-        for target in targets:
-            try:
-                with trial_engine(model, target, self.job.options) as engine:
-                    timed[target] = self._latency(engine)
-            except Unsupported:
-                timed[target] = math.inf
-        return min(targets, key=timed.__getitem__)
+        return min(targets, key=lambda target: self._time_alone(model, target))
+
+    def _time_alone(self, model: Path, target: str) -> float:
+        try:
+            with trial_engine(model, target, self.job.options) as engine:
+                return self._latency(engine)
+        except Unsupported:
+            return math.inf
 
     def _write(self, chosen: Outcome, folder: Path) -> None:
         records = [
@@ -224,6 +263,7 @@ class Search:
         notes += [f"auto skipped {record.recipe}: {record.note}" for record in self.dropped]
         if self.out_of_time:
             notes.append("The search ran out of time. Raise [build] search_minutes to try the rest.")
+        (folder / TRIALS).write_text(json.dumps([outcome.candidate.sha256 for outcome in self.outcomes[1:]]))
         for name in (MODEL, WEIGHTS):
             shutil.copyfile(chosen.candidate.model.with_name(name), folder / name)
         chosen.candidate.making.model_copy(update={"candidates": records + self.dropped, "notes": notes}).write(folder)
