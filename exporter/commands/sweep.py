@@ -44,6 +44,6 @@ def sweep(
         if step != Step.TIMING:
             found = run_sweep(job, out, settings, ray, progress)
         if step != Step.TRIALS:
-            found = time_sweep(job, out, progress)
+            found = time_sweep(job, out, progress, target)
     say(plain(found))
     say(f"\nThe table and the controls' intervals are in {out / 'sweep.md'}, and the plot is {out / 'sweep.png'}.")

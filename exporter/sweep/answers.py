@@ -10,6 +10,7 @@ from sparsegate.exporter.sweep.results import Answer, Comparison
 SPARSE = "Is the signal sparse?"
 TRANSFER = "Do tickets transfer between regimes?"
 REGULARISES = "Does sparsity regularise?"
+GUESS = "constant guess"  # an arm that sees no feature. Networks that do not beat it say nothing about the signal
 
 
 class Score(BaseModel):
@@ -33,14 +34,17 @@ def is_signal_sparse(seeds: Sequence[Arms], left: float) -> Answer:
         0: "It cannot be told from the dense network",
         1: "It does worse than the dense network",
     }[dense.loss.sign]
-    if chance.loss.sign == 0:
+    learned = _learned(seeds, ("ticket", "random mask", "dense"), GUESS)
+    if not learned:
+        verdict = f"Inconclusive: no network is shown to beat a {GUESS}"
+    elif chance.loss.sign == 0:
         verdict = "Null result"
     elif chance.loss.sign > 0:
         verdict = "No"
     else:
         verdict = "Only in part" if dense.loss.sign > 0 else "Yes"
     words = f"{verdict}. With {left:.1%} of the weights left, the ticket {against_chance}. {against_dense}."
-    return Answer(question=SPARSE, answer=words, comparisons=[chance, dense])
+    return Answer(question=SPARSE, answer=words, comparisons=[chance, dense, _compare(seeds, "ticket", GUESS)])
 
 
 def do_tickets_transfer(seeds: Sequence[Arms], regimes: tuple[str, str]) -> Answer:
@@ -50,8 +54,13 @@ def do_tickets_transfer(seeds: Sequence[Arms], regimes: tuple[str, str]) -> Answ
         cost, gain, worth = (
             _compare(seeds, *pair) for pair in ((foreign, native), (foreign, random), (native, random))
         )
-        comparisons += [cost, gain, worth]
-        sentences.append(f"From {source} to {target}: {_transfer(cost.loss.sign, gain.loss.sign, worth.loss.sign)}.")
+        guess = f"{GUESS} in {target}"
+        comparisons += [cost, gain, worth, _compare(seeds, native, guess)]
+        if _learned(seeds, (foreign, native, random), guess):
+            words = _transfer(cost.loss.sign, gain.loss.sign, worth.loss.sign)
+        else:
+            words = f"inconclusive. No network is shown to beat a {GUESS} there"
+        sentences.append(f"From {source} to {target}: {words}.")
     return Answer(question=TRANSFER, answer=" ".join(sentences), comparisons=comparisons)
 
 
@@ -74,7 +83,9 @@ def does_sparsity_regularise(seeds: Sequence[Arms]) -> Answer:
     pruned, dense = ([arms[name].loss - arms[name].training_loss for arms in seeds] for name in ("ticket", "dense"))
     change, held_out = Interval.paired(pruned, dense), _compare(seeds, "ticket", "dense")
     gap = "gap between training and held-out loss"
-    if change.sign == 0:
+    if not _learned(seeds, ("ticket", "dense"), GUESS):
+        words = f"Inconclusive. Neither the ticket nor the dense network is shown to beat a {GUESS}."
+    elif change.sign == 0:
         words = f"Null result. The ticket's {gap} cannot be told from the dense network's."
     elif change.sign > 0:
         words = f"No. The ticket's {gap} is wider than the dense network's."
@@ -92,6 +103,10 @@ def does_sparsity_regularise(seeds: Sequence[Arms]) -> Answer:
 
 def not_measured(question: str, reason: str) -> Answer:
     return Answer(question=question, answer=f"Not measured: {reason}.")
+
+
+def _learned(seeds: Sequence[Arms], networks: Sequence[str], guess: str) -> bool:
+    return any(_compare(seeds, network, guess).loss.sign < 0 for network in networks)
 
 
 def _compare(seeds: Sequence[Arms], first: str, second: str) -> Comparison:

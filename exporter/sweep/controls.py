@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from pydantic import TypeAdapter
-from torch import nn
+from torch import Tensor, nn
 
 from sparsegate.exporter.compress import losses
 from sparsegate.exporter.compress.data import TrainingData
+from sparsegate.exporter.compress.device import device_for
 from sparsegate.exporter.compress.lottery import Lottery, reinitialised, shuffled
 from sparsegate.exporter.compress.unstructured import EXAMPLES, retraining
-from sparsegate.exporter.sweep.answers import Score
+from sparsegate.exporter.sweep.answers import GUESS, Score
 from sparsegate.exporter.sweep.regimes import NAMES
 from sparsegate.exporter.sweep.store import Outcome
 from sparsegate.exporter.sweep.study import Study
@@ -31,10 +32,11 @@ class TicketTrial:
     def run(self, study: Study) -> Outcome:
         training, held_out = study.labelled(study.calibration.samples.rows), study.labelled(study.selection)
         lottery = _lottery(study, training, self.seed)
-        dense, start = lottery.train_dense(reinitialised(study.dense, self.seed))
-        ticket = lottery.ticket(dense, start, self.rounds)
-        chance = lottery.retrain(start, shuffled(ticket.masks, self.seed))
-        arms = {"dense": dense, "ticket": ticket.model, "random mask": chance.model}
+        with device_for(study.dense, training.spread(2)):
+            dense, start = lottery.train_dense(reinitialised(study.dense, self.seed))
+            ticket = lottery.ticket(dense, start, self.rounds)
+            chance = lottery.retrain(start, shuffled(ticket.masks, self.seed))
+        arms = {"dense": dense, "ticket": ticket.model, "random mask": chance.model, GUESS: _Guess(dense, training)}
         return _outcome({name: _score(model, training, held_out) for name, model in arms.items()})
 
 
@@ -46,6 +48,10 @@ class TransferTrial:
     rounds: int
 
     def run(self, study: Study) -> Outcome:
+        with device_for(study.dense, study.calibration.spread(2)):
+            return _outcome(self._scores(study))
+
+    def _scores(self, study: Study) -> dict[str, Score]:
         initial = reinitialised(study.dense, self.seed)
         lotteries = {name: _lottery(study, study.labelled(study.regimes[name].training), self.seed) for name in NAMES}
         starts, tickets, scores = {}, {}, dict[str, Score]()
@@ -55,13 +61,27 @@ class TransferTrial:
         for source, target in (NAMES, NAMES[::-1]):
             lottery, held_out = lotteries[target], study.labelled(study.regimes[target].held_out)
             arms = {
-                f"{target} ticket": tickets[target],
-                f"{source} ticket": lottery.retrain(starts[source], tickets[source].masks),
+                f"{target} ticket": tickets[target].model,
+                f"{source} ticket": lottery.retrain(starts[source], tickets[source].masks).model,
                 # The foreign ticket's start and layer sizes, so that only the choice of weights differs from it.
-                "random": lottery.retrain(starts[source], shuffled(tickets[source].masks, self.seed)),
+                "random": lottery.retrain(starts[source], shuffled(tickets[source].masks, self.seed)).model,
+                GUESS: _Guess(study.dense, lottery.data),
             }
-            scores |= {f"{arm} in {target}": _score(run.model, lottery.data, held_out) for arm, run in arms.items()}
-        return _outcome(scores)
+            scores |= {f"{arm} in {target}": _score(model, lottery.data, held_out) for arm, model in arms.items()}
+        return scores
+
+
+class _Guess(nn.Module):
+    """The best that ignores the features: the training labels' frequencies, or for a score their mean."""
+
+    def __init__(self, like: nn.Module, training: TrainingData) -> None:
+        super().__init__()
+        labels, outputs = torch.as_tensor(training.labels), losses.outputs_of(like, training.spread(2)).shape[1]
+        best = labels.mean() if outputs == 1 else (labels.long().bincount(minlength=outputs) + 1).log()
+        self.outputs = best.float().reshape(1, outputs)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.outputs.expand(len(inputs), -1)
 
 
 def _lottery(study: Study, data: TrainingData, seed: int) -> Lottery:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel
 
+from sparsegate.exporter.compress.device import accelerator
 from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.compress.stages import compress
 from sparsegate.exporter.export.pattern import check_two_four
@@ -22,6 +23,7 @@ from sparsegate.parity.errors import BadInput
 class Made(BaseModel):
     sparsity: float = 0.0
     failure: str = ""  # why the recipe does not apply to this model
+    device: str = ""  # of the host that compressed it, which sets the budget for recovery
 
 
 @dataclass(frozen=True)
@@ -41,4 +43,4 @@ class PointTrial:
             check_two_four(model, layers)
             stamp(model, study.market.time_range(np.union1d(samples.rows, study.selection)), study.market.feature_names)
             left = sum(layer.weights - layer.zeros for layer in layers) / sum(layer.dense_weights for layer in layers)
-            return Outcome(Made(sparsity=1 - left).model_dump_json(), model.read_bytes())
+            return Outcome(Made(sparsity=1 - left, device=accelerator()).model_dump_json(), model.read_bytes())

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.ndimage import maximum_filter1d
 
 from sparsegate.parity.market import Market, Rows
 from sparsegate.parity.splits import purged
@@ -28,6 +29,15 @@ class Regime:
         times = market.times[rows]
         edge = np.quantile(times, 1 - HELD_OUT_SHARE, method="lower")
         return cls(rows[times <= edge], purged(market, rows[times > edge], int(edge), purge))
+
+
+def apart(market: Market, found: dict[str, Rows], purge: int) -> dict[str, Regime]:
+    """Each regime, cut. A ticket is judged in the other regime too, so no training row lies near any held-out row."""
+    cut = {name: Regime.cut(market, rows, purge) for name, rows in found.items()}
+    held_out = np.zeros(len(market), bool)
+    held_out[np.concatenate([regime.held_out for regime in cut.values()])] = True
+    near = maximum_filter1d(held_out, 2 * purge + 1)
+    return {name: Regime(regime.training[~near[regime.training]], regime.held_out) for name, regime in cut.items()}
 
 
 def regimes(market: Market, rows: Rows) -> dict[str, Rows]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sparsegate.engines.release.manifest import sha256
+from sparsegate.exporter.compress import stages
 from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.job import Job
 from sparsegate.exporter.pipeline.building import choose_targets
@@ -23,6 +24,7 @@ from sparsegate.exporter.sweep.settings import SweepSettings
 from sparsegate.exporter.sweep.store import Store
 from sparsegate.exporter.sweep.study import Study
 from sparsegate.exporter.sweep.timing import time_points
+from sparsegate.parity.errors import BadInput
 from sparsegate.parity.report.tables import ZEROS
 from sparsegate.parity.rules import LabelSettings, Rules
 
@@ -36,6 +38,8 @@ def run_sweep(
     """Everything but the timing step. `address` names a Ray cluster, and trials that `out` holds are not run again."""
     target = settings.target or job.config.build.optimize_for.target
     targets = choose_targets([target] if target else [], among=CPU_TARGETS).names
+    # Pruning nothing still checks the model and the layers' names: such a fault is no one point's.
+    stages.prune(job.dense, Recipe(), job.training_data, job.config.compress.model_copy(update={"int8": True}))
     rules = _with_labels(job.rules, job.market.labels is not None)
     study = Study.of(job, rules.labels_for(job.market))
     questions = Questions(study, settings.seeds, settings.rounds)
@@ -49,23 +53,28 @@ def run_sweep(
     outcomes = run_trials(trials, study, store, address, user_modules(job.dense), progress)
 
     entries, notes = [Entry(DENSE, DENSE, dense, 0.0)], []
+    devices: dict[str, list[str]] = {}
     for trial in curve:
         made = Made.model_validate_json(outcomes[trial])
         if made.failure:
             notes.append(f"{trial.recipe} has no point: {made.failure}")
         else:
+            devices.setdefault(made.device, []).append(str(trial.recipe))
             entries.append(
                 Entry(str(trial.recipe), _family(trial.recipe), store.model_path(repr(trial)), made.sparsity)
             )
     points, unjudged, definition = judge_curve(job, rules, entries, targets, out, progress)
     labels = f"Labels: {definition or 'none, so there is no accuracy'}." + f" {NO_LABELS}" * (rules is not job.rules)
-    notes = [_rows_note(job), labels, *notes, *unjudged, ZEROS, *questions.notes()]
+    notes = [_rows_note(job), labels, *_device_notes(devices), *notes, *unjudged, ZEROS, *questions.notes()]
     return _written(Sweep(points=points, notes=notes, answers=questions.answers(outcomes)), out)
 
 
-def time_sweep(job: Job, out: Path, progress: Progress = silent) -> Sweep:
-    """Add latencies to the sweep in `out`. Run it while this host is otherwise idle."""
-    return _written(time_points(job, Sweep.read(out), out, progress), out)
+def time_sweep(job: Job, out: Path, progress: Progress = silent, target: str | None = None) -> Sweep:
+    """Add latencies to the sweep in `out`, which must be of `target` if one is given. Run it on an idle host."""
+    found = Sweep.read(out)
+    if target and (other := next((point.target for point in found.points if point.target != target), None)):
+        raise BadInput(f"the points in {out} were judged on {other}. To time {target}, run the trials with that target")
+    return _written(time_points(job, found, out, progress), out)
 
 
 def _with_labels(rules: Rules, has_column: bool) -> Rules:
@@ -84,6 +93,14 @@ def _rows_note(job: Job) -> str:
         f"{data.window + data.horizon} rows purged on each side. No gate row was used, so no point is cleared for "
         "release." + " The data is simulated." * job.market.simulated
     )
+
+
+def _device_notes(devices: dict[str, list[str]]) -> list[str]:
+    """A sweep may be resumed on another host, or on a cluster, and a GPU's budget for recovery is far larger."""
+    if len(devices) < 2:
+        return [f"The points were compressed with the budgets for {device}." for device in devices]
+    parts = "; ".join(f"{', '.join(recipes)} on {device}" for device, recipes in devices.items())
+    return [f"The points are not comparable, since their budgets differ by device: {parts}. Sweep into a new folder."]
 
 
 def _written(found: Sweep, out: Path) -> Sweep:

@@ -5,6 +5,7 @@ from contextlib import closing
 from types import ModuleType
 from typing import Protocol, TypeVar
 
+from sparsegate.engines.errors import HostLacks
 from sparsegate.exporter.progress import Progress, silent
 from sparsegate.exporter.sweep.store import Outcome, Store
 
@@ -39,7 +40,10 @@ def run_trials(
     if address is None:
         outcomes = ((trial, trial.run(shared)) for trial in missing)
     else:
-        from sparsegate.exporter.sweep.cluster import run_on_cluster
+        try:
+            from sparsegate.exporter.sweep.cluster import run_on_cluster
+        except ModuleNotFoundError as error:
+            raise HostLacks(f"{error.name} is not installed. Install sparsegate with its 'ray' extra") from error
 
         outcomes = run_on_cluster(missing, shared, address, carry)
     with closing(outcomes):

@@ -13,7 +13,7 @@ from sparsegate.exporter.job import Job
 from sparsegate.exporter.pipeline.cache import digest
 from sparsegate.exporter.pipeline.provenance import libraries
 from sparsegate.exporter.sweep.fingerprint import own_code, user_modules
-from sparsegate.exporter.sweep.regimes import Regime, regimes
+from sparsegate.exporter.sweep.regimes import Regime, apart, regimes
 from sparsegate.parity.labels import Labels
 from sparsegate.parity.market import Market, Rows
 
@@ -41,7 +41,7 @@ class Study:
             replace(data, samples=samples),
             selection,
             np.full(len(market), np.nan) if labels is None else labels[seen],
-            {name: Regime.cut(market, rows, purge) for name, rows in found.items()},
+            apart(market, found, purge),
             job.config.compress,
         )
 

@@ -12,8 +12,9 @@ from onnx.reference import ReferenceEvaluator
 from own_model import write_folder
 from small_job import run
 
+from sparsegate.exporter.compress import device
 from sparsegate.exporter.job import Job
-from sparsegate.exporter.sweep import controls, points, timing
+from sparsegate.exporter.sweep import answers, controls, points, timing
 from sparsegate.exporter.sweep.questions import Questions
 from sparsegate.exporter.sweep.results import Sweep
 from sparsegate.exporter.sweep.study import Study
@@ -72,7 +73,7 @@ def test_the_page_states_its_labels_its_gaps_and_three_answers(swept):
     assert "A count of zeros is not a speed-up" in page
     assert "lottery:2 has no point: a lottery recipe rewinds" in page
     assert "µs" not in page
-    assert [len(answer.comparisons) for answer in found.answers] == [2, 6, 3]
+    assert [len(answer.comparisons) for answer in found.answers] == [3, 8, 3]
     assert all(c.loss.low < c.loss.high for answer in found.answers for c in answer.comparisons)
     assert (swept / "sweep/sweep.png").read_bytes().startswith(b"\x89PNG")
 
@@ -163,6 +164,42 @@ def test_a_ticket_beats_a_random_mask_where_one_feature_holds_the_signal(swept):
     assert all(arms["ticket"].accuracy > 0.8 for arms in scores)
 
 
+def test_the_constant_guess_scores_as_the_training_labels_frequencies_do(swept):
+    study = study_of(swept)
+    training, held_out = (study.labelled(rows).labels for rows in (study.calibration.samples.rows, study.selection))
+    shares = np.bincount(training.astype(int)) / len(training)
+    guess = controls.ARMS.validate_json(controls.TicketTrial(0, 1).run(study).record)[answers.GUESS]
+    assert guess.loss == pytest.approx(-np.log(shares[held_out.astype(int)]).mean(), abs=1e-3)
+    assert guess.accuracy == pytest.approx((held_out == shares.argmax()).mean())
+
+
+@pytest.mark.parametrize("trial", [controls.TicketTrial, controls.TransferTrial])
+def test_the_controls_train_on_the_cpu_a_model_that_fails_on_the_gpu(swept, trial, monkeypatch):
+    class Pinned(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x - torch.zeros(32))
+
+    monkeypatch.setattr(device, "accelerator", lambda: "meta")
+    with pytest.warns(UserWarning, match="on the CPU"):
+        outcome = trial(0, 1).run(replace(study_of(swept), dense=Pinned(32, 3).eval()))
+    assert all(np.isfinite(score.loss) for score in controls.ARMS.validate_json(outcome.record).values())
+
+
+def test_a_misspelt_layer_stops_the_sweep(folder):
+    edit(folder / "ckpt.toml", "[compress]", '[compress]\nkeep_dense = ["bodi.0"]')
+    ran = sweep(folder, *ARGUMENTS)
+    assert (ran.code, "bodi.0" in ran.text) == (2, True), ran.text
+
+
+@pytest.mark.slow
+def test_points_from_two_kinds_of_device_are_called_incomparable(folder, monkeypatch):
+    assert "not comparable" not in (folder / "sweep/sweep.md").read_text()
+    monkeypatch.setattr(points, "accelerator", lambda: "other")
+    ran = sweep(folder, "--recipe", RECIPES[0], "--recipe", "int8", "--seeds", 0, "--step", "trials")
+    assert "The points are not comparable" in ran.text
+    assert "int8 on other" in ran.text
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -170,6 +207,7 @@ def test_a_ticket_beats_a_random_mask_where_one_feature_holds_the_signal(swept):
         (("--rounds", 0), "a ticket needs 1"),
         (("--recipe", "auto"), "unknown recipe 'auto'"),
         (("--target", "tpu"), "no target 'tpu'"),
+        (("--step", "timing", "--target", "onnxruntime"), "were judged on cpu"),
         (("--step", "timing", "--out", "no-such-sweep"), "Run the trials first"),
     ],
 )

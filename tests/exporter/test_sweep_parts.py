@@ -1,13 +1,15 @@
 """The sweep's statistics, regimes, wording and resumable runner."""
 
+import sys
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
+from sparsegate.engines.errors import HostLacks
 from sparsegate.exporter.sweep import answers
 from sparsegate.exporter.sweep.intervals import Interval
-from sparsegate.exporter.sweep.regimes import NAMES, Regime, regimes
+from sparsegate.exporter.sweep.regimes import NAMES, Regime, apart, regimes
 from sparsegate.exporter.sweep.runner import run_trials
 from sparsegate.exporter.sweep.store import Outcome, Store
 from sparsegate.parity.market import Market
@@ -41,13 +43,24 @@ def test_planted_regimes_are_found_in_symbols_of_any_scale_and_cut_with_a_purge(
     assert len(cut.held_out) == 2 * (2000 - 25)
 
 
+def test_no_regime_trains_next_to_rows_that_the_other_holds_out():
+    rows = np.arange(8000)
+    wild = (rows < 4000) & (rows // 200 % 2 == 1)
+    cut = apart(market_of(np.zeros(8000)), {"calm": rows[~wild], "volatile": rows[wild]}, purge=25)
+    for source in NAMES:
+        for target in NAMES:
+            assert np.abs(cut[source].training[:, None] - cut[target].held_out).min() > 25
+    assert len(cut["calm"].training) > 4300
+
+
 @pytest.mark.parametrize("steps", [np.zeros(5000), np.random.default_rng(0).normal(size=500)], ids=["still", "short"])
 def test_a_still_or_short_book_has_no_regimes(steps):
     assert [len(rows) for rows in regimes(market_of(steps), np.arange(len(steps))).values()] == [0, 0]
 
 
-def seeds_with(losses, training=None):
+def seeds_with(losses, training=None, guess=9):
     """Six seeds. Arms with the same loss differ by noise whose mean is zero."""
+    losses = losses | {answers.GUESS + place: guess for place in ("", " in calm", " in volatile")}
     noise = 0.01 * np.array([1, -1, 2, -2, 0.5, -0.5])
     return [
         {
@@ -95,6 +108,19 @@ def test_underfitting_is_not_called_regularisation(held_out, training, verdict):
     assert answers.does_sparsity_regularise(seeds).answer.startswith(verdict)
 
 
+def test_networks_that_lose_to_a_constant_guess_answer_nothing():
+    seeds = seeds_with({"ticket": 1.5, "random mask": 3, "dense": 2}, {"ticket": 1, "dense": 1}, guess=1)
+    assert answers.is_signal_sparse(seeds, 0.1).answer.startswith("Inconclusive")
+    assert answers.does_sparsity_regularise(seeds).answer.startswith("Inconclusive")
+    arms = {
+        f"{arm} in {name}": 2 + (arm == "random")
+        for arm in ("calm ticket", "volatile ticket", "random")
+        for name in NAMES
+    }
+    assert answers.do_tickets_transfer(seeds_with(arms), NAMES).answer.count(": yes.") == 2
+    assert answers.do_tickets_transfer(seeds_with(arms, guess=1), NAMES).answer.count(": inconclusive.") == 2
+
+
 @dataclass(frozen=True)
 class Square:
     number: int
@@ -126,3 +152,10 @@ def test_only_unfinished_damaged_or_changed_trials_run_again(tmp_path):
     records[3].write_text(records[3].read_text().replace('"9"', '"10"'))
     assert rerun(store) == [0, 1, 2, 3]
     assert rerun(Store(tmp_path, "other inputs")) == [0, 1, 2, 3, 4]
+
+
+def test_without_ray_the_message_names_its_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.delitem(sys.modules, "sparsegate.exporter.sweep.cluster", raising=False)
+    with pytest.raises(HostLacks, match="'ray' extra"):
+        run_trials([Square(1)], [], Store(tmp_path, "inputs"), address="never reached")
