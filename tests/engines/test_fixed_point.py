@@ -155,6 +155,18 @@ def test_random_models_in_fixed_point_stream_the_same_bits(tmp_path, monkeypatch
     np.testing.assert_array_equal(streamed(engine, ticks), engine(x))
 
 
+def test_an_int8_layer_after_the_recurrence_seldom_rounds_the_other_way(tmp_path):
+    model = WindowModel(0, rows=20, channels=6)
+    model.recurrent("LSTM", 64, "forward")
+    model.conv(32, int8=True, activation="relu", kernel=(1, 1))
+    engine = built(path := model.head(tmp_path / "model.onnx", "last"), model.options)
+    assert precisions(engine) == ["fp32", "int16", "int8", "fp32"]
+    x = np.random.default_rng(1).standard_normal((1000, *model.input_shape), np.float32)
+    errors = abs(engine(x) - literal_outputs(path, x))
+    assert np.quantile(errors, 0.95) < 1e-5
+    assert errors.max() < 0.02
+
+
 def test_a_recurrence_that_amplifies_errors_stays_in_float(tmp_path):
     options, _, _ = stack(path := tmp_path / "model.onnx", ("LSTM", 64, "forward"), gain=5)
     assert precisions(built(path, options)) == ["fp32"] * 3

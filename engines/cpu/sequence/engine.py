@@ -60,7 +60,7 @@ class GraphEngine(NativeEngine):
 def build(graph: g.Graph, folder: Path) -> None:
     for step in _weighted(graph):
         check(step.layer)
-    fine_rows = fixed_point.fewest_fine_rows(graph, lambda rows: GraphEngine(graph, Options(), fine_rows=rows))
+    fine_rows = fixed_point.fewest_fine_rows(graph, lambda tried, rows: GraphEngine(tried, Options(), fine_rows=rows))
     write_graph(graph, fine_rows, folder)
 
 

@@ -7,6 +7,7 @@ rows, the fine ones, the candidate stays in float. The rows before them are coar
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -47,7 +48,7 @@ def readers_of_states(graph: g.Graph) -> dict[g.Operation, g.Recurrent]:
     return found
 
 
-def fewest_fine_rows(graph: g.Graph, engine_with: Callable[[int | None], Engine]) -> int | None:
+def fewest_fine_rows(graph: g.Graph, engine_with: Callable[[g.Graph, int | None], Engine]) -> int | None:
     """Try fixed point against float, on seeded inputs. None where there is nothing to gain, or too much to lose.
 
     No bound on one step bounds the outputs: a recurrence may forget an error, or amplify it.
@@ -55,14 +56,26 @@ def fewest_fine_rows(graph: g.Graph, engine_with: Callable[[int | None], Engine]
     rows = max((cell.rows for cell in readers_of_states(graph).values()), default=0)
     if not rows:
         return None
-    x = _trial_inputs(graph)
+    x, smooth = _trial_inputs(graph), _without_int8(graph)
     with suppress(BadFeatures):  # the model overflows on such inputs
-        expected = engine_with(None)(x).astype(np.float64)
+        expected = engine_with(smooth, None)(x).astype(np.float64)
         for fine_rows in (*(count for count in FINE_ROWS if count < rows), rows):
-            errors = np.quantile(abs(engine_with(fine_rows)(x) - expected), (0.99, 1))
+            errors = np.quantile(abs(engine_with(smooth, fine_rows)(x) - expected), (0.99, 1))
             if (errors < np.multiply((USUAL_ERROR, LARGEST_ERROR), expected.std())).all():
                 return fine_rows
     return None
+
+
+def _without_int8(graph: g.Graph) -> g.Graph:
+    """A quantizer turns any error, float's too, into a whole step now and then. That would hide the error's size."""
+    copies: dict[g.Operation, g.Operation] = {}
+    for op in graph.operations:
+        copies[op] = own = replace(op, sources=tuple(copies[source] for source in op.sources))
+        if isinstance(own, g.Dense) and (layer := own.layer).weight_scale is not None:
+            multiplier = np.float32(1) if layer.input_multiplier is None else layer.input_multiplier
+            weight = (layer.weight * layer.weight_scale[:, None] * multiplier).astype(np.float32)
+            own.layer = g.Linear(layer.name, weight, None, layer.bias, activation=layer.activation)
+    return replace(graph, operations=list(copies.values()))
 
 
 def _trial_inputs(graph: g.Graph) -> Floats:
