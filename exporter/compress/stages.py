@@ -13,6 +13,7 @@ from sparsegate.exporter.compress.describe import describe
 from sparsegate.exporter.compress.device import device_for
 from sparsegate.exporter.compress.layers import Layer, survey
 from sparsegate.exporter.compress.lessons import Lessons
+from sparsegate.exporter.compress.masks import sparsity
 from sparsegate.exporter.compress.products import watch
 from sparsegate.exporter.compress.recipe import METHODS, Recipe
 from sparsegate.exporter.compress.recovery import distil
@@ -46,6 +47,8 @@ def prune(
         method: Callable[..., Pruned] = resolve_name(METHODS[recipe.method].function)
         with device_for(dense, data.spread(2)):
             pruned = method(dense, recipe.amount, data, settings, progress)
+    if pruned.masks and not sparsity(pruned.masks):
+        raise NoEffect(f"{recipe} would remove no weight from {type(dense).__name__}.")
     model = explicit_attention(pruned.model)
     names = dict(model.named_parameters())
     masks = {name if name in names else name.removesuffix("_weight") + ".weight": m for name, m in pruned.masks.items()}

@@ -11,6 +11,7 @@ from sparsegate import exporter
 from sparsegate.engines.release.manifest import MODEL, WEIGHTS, sha256
 from sparsegate.engines.release.store import Store
 from sparsegate.exporter.compress import stages
+from sparsegate.exporter.compress.device import accelerator
 from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.compress.result import Compressed
 from sparsegate.exporter.compress.settings import CompressSettings
@@ -50,6 +51,7 @@ class Workshop:
         arrays += [tensor.numpy() for tensor in job.initial.state_dict().values()] if job.initial is not None else []
         return digest(
             sha256(self.dense_model),
+            accelerator(),  # a GPU has its own budget
             repr((job.checkpoint_sha256, job.options, job.market.feature_names, self.made_from, libraries())),
             *(np.ascontiguousarray(array).data for array in arrays),
             *(path.read_bytes() for path in sorted(Path(exporter.__file__).parent.rglob("*.py"))),

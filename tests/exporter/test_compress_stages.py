@@ -169,6 +169,13 @@ def test_a_model_that_cannot_leave_the_cpu_is_compressed_there(monkeypatch):
     assert any(layer.pattern == "2:4" for layer in compressed.layers)
 
 
+def test_a_share_too_small_to_remove_a_weight_is_an_error():
+    with pytest.raises(BadInput, match="would remove no weight"):
+        stages.prune(
+            FAMILIES["mlp"].make(), Recipe.parse("unstructured:0.0000001"), training_data(FAMILIES["mlp"]), QUICK
+        )
+
+
 def test_int8_can_be_left_out():
     compressed = compressed_of("mlp", settings=QUICK.model_copy(update={"int8": False}))[2]
     assert {layer.precision for layer in compressed.layers} == {"fp32"}
