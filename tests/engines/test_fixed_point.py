@@ -1,6 +1,5 @@
 """Recurrent layers in 16-bit fixed point: their sums, their accuracy, and when a build takes them."""
 
-import json
 import os
 import subprocess
 import sys
@@ -172,15 +171,25 @@ def test_a_recurrence_that_amplifies_errors_stays_in_float(tmp_path):
     assert precisions(built(path, options)) == ["fp32"] * 3
 
 
-def test_a_release_of_format_1_is_served_in_float_as_it_was_gated(tmp_path):
-    options, _, x = stack(path := tmp_path / "model.onnx", ("LSTM", 64, "forward"), gain=0.6)
-    assert "int16" in precisions(built(path, options))
-    structure = json.loads((tmp_path / "graph.json").read_text()) | {"format_version": 1}
-    del structure["fine_rows"]
-    (tmp_path / "graph.json").write_text(json.dumps(structure))
-    engine, expected = cpu.load(path, tmp_path, options), literal_outputs(path, x)
-    assert precisions(engine) == ["fp32"] * 3
-    np.testing.assert_allclose(engine(x), expected, rtol=0, atol=3e-6 * expected.std())
+@pytest.mark.parametrize(("mean", "deviation"), [(0, 1e-4), (500, 2)], ids=["returns", "prices"])
+def test_it_does_so_too_in_a_model_that_standardizes_its_own_features(tmp_path, mean, deviation):
+    """Standard normal features saturate it, and it then forgets every error."""
+    model = WindowModel(0, rows=60, channels=6)
+    model.x = model.node("Div", model.node("Sub", model.x, float(mean)), float(deviation))
+    normal = model.normal
+    model.normal = lambda *shape, inputs=1: 8 * normal(*shape, inputs=inputs)
+    model.recurrent("LSTM", 64, "forward")
+    assert precisions(built(model.head(tmp_path / "model.onnx", "last"), model.options)) == ["fp32"] * 3
+
+
+def test_offsets_between_the_outputs_do_not_excuse_amplified_errors(tmp_path):
+    options, _, x = stack(path := tmp_path / "model.onnx", ("LSTM", 64, "forward"), rows=60, gain=8)
+    graph = lower(path, options.window)
+    graph.operations[-1].layer.bias[:] = 3000, 0, -3000
+    fine_rows = fixed_point.fewest_fine_rows(graph, lambda tried, rows: GraphEngine(tried, options, fine_rows=rows))
+    expected = GraphEngine(graph, options)(x)
+    errors = abs(GraphEngine(graph, options, fine_rows=fine_rows)(x) - expected)
+    assert np.quantile(errors, 0.99) < 5e-4 * (expected - expected.mean(0)).std()
 
 
 def test_a_nan_in_a_state_is_not_hidden_by_its_code(tmp_path):

@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from sparsegate.engines import graph as g
+from sparsegate.engines import reference
 from sparsegate.engines.cpu.packing import Array, padded
 from sparsegate.engines.engine import Engine, Floats
 from sparsegate.engines.errors import BadFeatures
@@ -27,6 +28,8 @@ FINE_ROWS = (4, 8, 12, 16, 24, 32, 48, 64, 96, 128)  # tried in turn, and then t
 # The trial's features are standard normal. Those that persist, as prices do, bring out a long memory.
 PERSISTENCES, SAMPLES_OF_EACH = (0, 0.9, 0.99), 128
 USUAL_ERROR, LARGEST_ERROR = 5e-5, 1e-3  # of the outputs' spread: for 99% of them, and for all
+MOST_SPREAD = 10  # times the outputs' own variation, or constant offsets between them would excuse any error
+SATURATED = 4  # a gate whose sum is larger hardly responds to an error in it
 
 
 def rounded(weight: Array, span: int) -> tuple[Array, Array]:
@@ -59,11 +62,27 @@ def fewest_fine_rows(graph: g.Graph, engine_with: Callable[[g.Graph, int | None]
     x, smooth = _trial_inputs(graph), _without_int8(graph)
     with suppress(BadFeatures):  # the model overflows on such inputs
         expected = engine_with(smooth, None)(x).astype(np.float64)
+        if _saturates(graph, x[::32]):
+            return None
+        spread = min(expected.std(), MOST_SPREAD * (expected - expected.mean(0)).std())
         for fine_rows in (*(count for count in FINE_ROWS if count < rows), rows):
             errors = np.quantile(abs(engine_with(smooth, fine_rows)(x) - expected), (0.99, 1))
-            if (errors < np.multiply((USUAL_ERROR, LARGEST_ERROR), expected.std())).all():
+            if (errors < np.multiply((USUAL_ERROR, LARGEST_ERROR), spread)).all():
                 return fine_rows
     return None
+
+
+def _saturates(graph: g.Graph, x: Floats) -> bool:
+    """Whether `x` pins most gates of some layer, as it does in a model that scales raw prices or returns itself.
+
+    The trial would then show nothing of what that layer does with an error on the features that it was made for.
+    """
+    for products in {cell.source for cell in readers_of_states(graph).values()}:
+        before = graph.operations[: graph.operations.index(products) + 1]
+        flat = g.Gather(products.name, (products,), 1, products.size, np.arange(products.size)[None])
+        if np.median(abs(reference.run(replace(graph, operations=[*before, flat]), x))) > SATURATED:
+            return True
+    return False
 
 
 def _without_int8(graph: g.Graph) -> g.Graph:
