@@ -46,7 +46,9 @@ def read_graph(folder: Path) -> tuple[g.Graph, int | None]:
     """With its `fine_rows`. Format 1 has none, so it is served in float, as it was gated."""
     structure = json.loads((folder / STRUCTURE).read_text())
     if (version := structure["format_version"]) not in range(1, FORMAT_VERSION + 1):
-        raise BadRelease(f"{folder / STRUCTURE} has format {version}, and this reads up to {FORMAT_VERSION}")
+        raise BadRelease(
+            f"{folder / STRUCTURE} has format {version}, and this sparsegate reads up to {FORMAT_VERSION}: upgrade it"
+        )
     operations: list[g.Operation] = []
 
     def decode(value: Any) -> Any:
