@@ -109,5 +109,5 @@ def _error(run: Run, inputs: Floats, batch: int, expected: Floats) -> float:
 def _entry(entrant: Entrant, timing: Timing, error: float, ends: int, work: Work | None) -> Entry:
     moved, floor = ends + (work.weight_bytes if work else entrant.weight_bytes()), None
     if work and entrant.engine and entrant.engine.options.threads == 1:
-        floor = roofline().floor(work.footprint + ends, moved, work.float_macs, work.int8_macs)
+        floor = roofline().floor(work.footprint + ends, moved, work.macs)
     return Entry(entrant.name, entrant.role, entrant.precision, timing, error, moved, floor)

@@ -14,6 +14,7 @@ from sparsegate.engines.cpu.compiler import Emit, routine
 from sparsegate.engines.cpu.isa import Isa, chosen
 from sparsegate.engines.cpu.memory import reserve
 from sparsegate.engines.cpu.records import pointer
+from sparsegate.engines.cpu.sequence.gate_products import pair_sums
 from sparsegate.engines.cpu.vector import F32, I8, I32, Value, Variable, loop, vector
 
 SIZES = [1 << power for power in range(14, 28)]  # from within L1 to beyond most L3 caches
@@ -30,13 +31,15 @@ class Roofline:
 
     read_bytes: dict[int, float]  # by the size of what is read over and over
     float_macs: float
+    int16_macs: float
     int8_macs: float  # with the instruction set's plain dot product
 
-    def floor(self, footprint: int, moved: float, float_macs: float, int8_macs: float) -> float:
+    def floor(self, footprint: int, moved: float, macs: dict[str, float]) -> float:
         """Microseconds to read `moved` bytes out of `footprint`, or to multiply, whichever takes longer."""
         sizes, rates = zip(*sorted(self.read_bytes.items()), strict=True)
         rate = float(np.interp(np.log2(footprint), np.log2(sizes), rates))
-        return max(moved / rate, float_macs / self.float_macs + int8_macs / self.int8_macs)
+        multiplying = macs["fp32"] / self.float_macs + macs["int16"] / self.int16_macs + macs["int8"] / self.int8_macs
+        return max(moved / rate, multiplying)
 
 
 @functools.cache
@@ -53,10 +56,13 @@ def roofline() -> Roofline:
     for size in SIZES:
         turns = max(1, BYTES_PER_CALL // size)
         reads[size] = size * turns / microseconds("read", functools.partial(_read, isa), size, turns)
-    lanes = TURNS * CHAINS * isa.lanes
-    int8_macs = 4 * lanes / microseconds("int8", functools.partial(_multiply, isa, True), 0, TURNS)
     memory[:4096].view(np.float32)[:] = 1e-3
-    return Roofline(reads, lanes / microseconds("float", functools.partial(_multiply, isa, False), 0, TURNS), int8_macs)
+
+    def macs(bits: int) -> float:
+        emit = functools.partial(_multiply, isa, bits)
+        return TURNS * CHAINS * isa.lanes * (32 // bits) / microseconds(f"{bits} bits", emit, 0, TURNS)
+
+    return Roofline(reads, macs(32), macs(16), macs(8))
 
 
 def _read(isa: Isa, memory: Value, size: Value, turns: Value, _: Value) -> Value:
@@ -68,15 +74,21 @@ def _read(isa: Isa, memory: Value, size: Value, turns: Value, _: Value) -> Value
     return _keep(totals)
 
 
-def _multiply(isa: Isa, int8: bool, memory: Value, size: Value, turns: Value, _: Value) -> Value:
+def _multiply(isa: Isa, bits: int, memory: Value, size: Value, turns: Value, _: Value) -> Value:
     """A tile of 6 × 2 sums. The operands' address moves within a page, so that no product can be hoisted."""
-    kind = vector(I8, isa.bytes) if int8 else vector(F32, isa.lanes)
-    totals = [Variable(size.constant(vector(I32 if int8 else F32, isa.lanes), 0)) for _ in range(CHAINS)]
+    sums = vector(F32 if bits == 32 else I32, isa.lanes)
+    kind = vector(I8, isa.bytes) if bits == 8 else sums
+    totals = [Variable(size.constant(sums, 0)) for _ in range(CHAINS)]
     with loop(turns) as turn:
         operands = [pointer(memory).at((turn & 7) * 64 + index * 64).load(kind) for index in range(2 + CHAINS // 2)]
         for index, total in enumerate(totals):
             left, right = operands[2 + index // 2], operands[index % 2]
-            total.value = isa.dot(total.value, left, right) if int8 else left.times_plus(right, total.value)
+            if bits == 32:
+                total.value = left.times_plus(right, total.value)
+            elif bits == 16:
+                total.value += pair_sums(isa, left, right)
+            else:
+                total.value = isa.dot(total.value, left, right)
     return _keep(totals)
 
 

@@ -20,8 +20,7 @@ SAMPLES = 16  # on which the share of zero activations is counted
 class Work:
     footprint: int  # bytes of weights that calls draw on
     weight_bytes: int  # those that one call reads, counted once
-    float_macs: float
-    int8_macs: float
+    macs: dict[str, float]  # by precision
 
 
 def works(engine: NativeEngine, model: Path, inputs: Floats, batches: list[int]) -> dict[int, Work]:
@@ -36,7 +35,8 @@ def works(engine: NativeEngine, model: Path, inputs: Floats, batches: list[int])
             x = reference.linear(layer, x)
 
     def work(batch: int) -> Work:
-        skipped, macs = 0.0, {False: 0.0, True: 0.0}
+        in_16_bits = float(engine.int16_multiplications * batch)
+        skipped, macs = 0.0, {"fp32": -in_16_bits, "int16": in_16_bits, "int8": 0.0}
         for step in graph.operations:
             if not isinstance(step, Dense | Recurrent):
                 continue
@@ -45,8 +45,8 @@ def works(engine: NativeEngine, model: Path, inputs: Floats, batches: list[int])
             if batch == 1 and layer.name in zeros:
                 share = 1 - zeros[layer.name]
                 skipped += zeros[layer.name] * layer.weight.nbytes
-            macs[layer.is_int8] += share * layer.weight.size * uses * batch
+            macs["int8" if layer.is_int8 else "fp32"] += share * layer.weight.size * uses * batch
         footprint = engine.weight_bytes(batch)
-        return Work(footprint, round(footprint - skipped), macs[False], macs[True])
+        return Work(footprint, round(footprint - skipped), macs)
 
     return {batch: work(batch) for batch in batches}

@@ -49,6 +49,7 @@ class NativeEngine(Engine):
     """A subclass packs its layers, reserves its slots, and calls `_serve`."""
 
     target = "cpu"
+    int16_multiplications = 0  # for one sample, of those that the model has in float
     _layers: Sequence[PackedLayer]
 
     def __init__(self, input_shape: tuple[int, ...], outputs: int, options: Options, isa: Isa | None) -> None:

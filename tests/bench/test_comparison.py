@@ -8,15 +8,19 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 from onnx_chains import write_chain
+from onnx_windows import WindowModel
 from small_job import run
 
 from sparsegate.bench import graphs, open_vino, peers, report
 from sparsegate.bench.compare import compare
 from sparsegate.bench.mlps import write_mlp
 from sparsegate.bench.results import Cell, Entry
+from sparsegate.bench.roofline import Roofline
 from sparsegate.bench.timing import Timing
+from sparsegate.bench.work import works
 from sparsegate.engines import reference
 from sparsegate.engines.cpu.chain import Chain
+from sparsegate.engines.cpu.sequence.engine import GraphEngine
 from sparsegate.engines.engine import Options
 from sparsegate.engines.lowering import lower
 
@@ -69,6 +73,17 @@ def test_every_runner_is_checked_and_skipped_weights_are_not_counted(model):
     float_layers = 4 * 256 * (20 + 3)
     assert found.cells[0].engines[0].bytes_moved - float_layers == pytest.approx(256 * 256 / 2, abs=20_000)
     assert found.cells[0].engines[0].floor > 0
+
+
+def test_products_in_16_bits_are_set_against_their_own_rate(tmp_path):
+    lstm = WindowModel(0, rows=10, channels=6)
+    lstm.recurrent("LSTM", 64, "forward")
+    path = lstm.head(tmp_path / "lstm.onnx", "last")
+    engine = GraphEngine(lower(path, 10), lstm.options, fine_rows=4)
+    macs = works(engine, path, INPUTS, [2])[2].macs
+    gate = 64 * 64  # the last four rows keep one gate of their four in float
+    assert macs == {"fp32": 2 * (10 * 6 * 256 + 4 * gate + 64 * 3), "int16": 2 * (6 * 4 + 4 * 3) * gate, "int8": 0}
+    assert Roofline({1: 1.0}, 1, 2, 4).floor(1, 0, macs) == macs["fp32"] + macs["int16"] / 2
 
 
 def test_an_engine_with_other_outputs_is_caught(model, tmp_path):

@@ -28,7 +28,7 @@ class GraphEngine(NativeEngine):
         super().__init__(graph.input_shape, graph.outputs, options, isa)
         self._graph, self._needed, self._tile = graph, schedule.needed_rows(graph), _tile(graph)
         self._steps = Steps(graph, self._tile, self.isa, fine_rows)
-        self._layers = self._steps.packed
+        self._layers, self.int16_multiplications = self._steps.packed, self._steps.int16_multiplications
         program = assemble(graph, self._steps, self._needed, {}, self._tile)
         plan = np.array([(program.address, *self._reserve_slots(program.memory_bytes), self._tile)], driver.BATCHES)
         multiplications = sum(step.size * step.layer.weight.shape[1] for step in _weighted(graph))

@@ -62,6 +62,7 @@ class GateProducts:
         code = routine(f"{isa.name} sequence gate products {fixed > 0}", partial(emit, isa, fixed > 0))
         self.address = arena.place(np.array([(code, *places, inputs, outputs, span, scales.shape[1], fixed)], PRODUCTS))
         self.weight_bytes = sum(array.nbytes for array in panels)
+        self.int16_weights = fixed * inputs
 
 
 def scratch_bytes(inputs: int, rows: int) -> int:
@@ -170,7 +171,7 @@ class _Tiles:
                     states = [self._group(row, group).at(4 * pair).load(I32) for row in rows]
                     for place, column in enumerate(self._words(own, span.like(pair), I32)):
                         for totals, x in zip(sums, states, strict=True):
-                            total = totals[place].value + _pair_sums(self.isa, column, column.like(x))
+                            total = totals[place].value + pair_sums(self.isa, column, column.like(x))
                             totals[place].value = total.pinned() if self.isa.pairs else total
             for row, totals, earlier in zip(rows, sums, so_far, strict=True):
                 out, step = self._output(row, panels[0]), self._group(row, first).at(2 * GROUP).load(F32)
@@ -190,7 +191,7 @@ class _Tiles:
         return self.out.at((row * self.layer["outputs"] + first) * 4)
 
 
-def _pair_sums(isa: Isa, left: Value, right: Value) -> Value:
+def pair_sums(isa: Isa, left: Value, right: Value) -> Value:
     """In each 32-bit lane, the sum of the products of its halves."""
     if not isa.features:
         products = left.split(I16).convert("sext", I32) * right.split(I16).convert("sext", I32)

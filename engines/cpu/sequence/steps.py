@@ -38,7 +38,7 @@ class Steps:
         self.arena, self.tile, self.isa = Arena(huge=True), tile, isa
         self.packed: list[PackedLayer] = []
         self.descriptions: list[LayerRun] = []
-        self.scratch_bytes = self.gate_bytes = 0
+        self.scratch_bytes = self.gate_bytes = self.int16_multiplications = 0
         self._fine_rows = fine_rows or 0
         self._in_fixed_point = fixed_point.readers_of_states(graph) if fine_rows else {}
         self._activations: list[PackedActivation] = []
@@ -138,17 +138,19 @@ class Steps:
         self._step(op, op.kind, partial(recurrence.along_time, op.kind), backwards=op.backwards, **fields)
 
     def _gate_products(self, op: g.Dense | g.Recurrent, kernel: str) -> dict[str, float]:
-        def packed(fixed: int, span: int) -> int:
+        def packed(fixed: int, span: int, rows: int) -> int:
             products = GateProducts(op.layer, fixed, span, self.isa, self.arena)
             self.gate_bytes += products.weight_bytes
+            self.int16_multiplications += products.int16_weights * rows
             return products.address
 
         cell, outputs = self._in_fixed_point.get(op), len(op.layer.weight)
         precision, sigmoids = ("int16", outputs - cell.width) if cell else ("fp32", 0)  # the candidate is last
         self.descriptions.append(LayerRun(op.layer.name, precision, "no", f"{self.isa.name}: {kernel}"))
-        fields: dict[str, float] = {"table": packed(sigmoids, fixed_point.FINE_SPAN)}
-        if cell and not cell.backwards and op.rows > self._fine_rows:
-            fields |= {"entries": packed(outputs, fixed_point.COARSE_SPAN), "coarse": op.rows - self._fine_rows}
+        coarse = max(op.rows - self._fine_rows, 0) if cell and not cell.backwards else 0
+        fields: dict[str, float] = {"table": packed(sigmoids, fixed_point.FINE_SPAN, op.rows - coarse)}
+        if coarse:
+            fields |= {"entries": packed(outputs, fixed_point.COARSE_SPAN, coarse), "coarse": coarse}
         return fields
 
     def in_flight(self, op: g.Recurrent) -> int:
