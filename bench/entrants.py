@@ -10,12 +10,12 @@ import numpy as np
 
 from sparsegate.bench import graphs
 from sparsegate.bench.open_vino import open_vino
-from sparsegate.bench.peers import Prepare, Run, onnx_runtime
+from sparsegate.bench.peers import Prepare, Run, onnx_runtime, tensorrt
 from sparsegate.bench.results import Role
 from sparsegate.engines.cuda import gpu
 from sparsegate.engines.engine import Engine, Floats
 
-PEERS = ("onnxruntime", "openvino", "torch", "torch-compile", "cuda-graph")
+PEERS = ("onnxruntime", "openvino", "torch", "torch-compile", "cuda-graph", "tensorrt")
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def on_release(
     static = functools.cache(lambda: graphs.write_static(in_float(), inputs, folder / "static.onnx"))
     dynamic = functools.cache(lambda: graphs.write_dynamic(in_float(), folder / "dynamic.onnx"))
     found = _runtimes("Q/DQ", "peer", "int8", lambda: model, batches, peers) if quantized else []
-    found += _runtimes("static INT8", "peer", "int8", static, batches, peers)
+    found += _runtimes("static INT8", "peer", "int8", static, batches, [*{*peers} - {"tensorrt"}])  # not symmetric
     found += _runtimes("dynamic INT8", "peer", "int8", dynamic, batches, [*{"onnxruntime"} & {*peers}])
     return found + _runtimes("fp32", "peer", "fp32", in_float, batches, peers)
 
@@ -115,6 +115,8 @@ def _runtimes(
         "onnxruntime": ("ONNX Runtime", lambda: onnx_runtime(graph())),
         "openvino": ("OpenVINO", lambda: open_vino(graph(), batches)),
     }
+    if gpu():
+        runtimes["tensorrt"] = ("TensorRT", lambda: tensorrt(graph(), batches))
     chosen = [runtime for peer, runtime in runtimes.items() if peer in peers]
     return [Entrant(f"{name} {form}", role, precision, opened, _size(graph)) for name, opened in chosen]
 

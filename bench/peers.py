@@ -1,15 +1,18 @@
-"""ONNX Runtime as a peer: on one thread, and through its cheapest public call.
+"""Peers that our own back ends can drive: ONNX Runtime, on one thread and through its cheapest call, and TensorRT.
 
 A runner may return the same buffer from every call, which is a freedom that saves the peer an allocation.
 """
 
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from sparsegate.engines.engine import Options
 from sparsegate.engines.onnx_calls import Calls
 from sparsegate.engines.onnx_calls import Run as Run
 from sparsegate.engines.onnx_runtime import library
 from sparsegate.engines.signature import signature
+from sparsegate.engines.targets import backend
 
 Prepare = Callable[[int], Run]  # from a batch size to a runner that is set up for it
 
@@ -24,6 +27,15 @@ def onnx_runtime(model: Path, literal: bool = False) -> Prepare:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     return Calls(session, *signature(model)).of
+
+
+def tensorrt(model: Path, batches: Sequence[int]) -> Prepare:
+    """Host to host, with a profile and a CUDA graph for each batch size."""
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = (model, Path(folder), Options(tuple(batches)))
+        backend("tensorrt").build(*arguments)
+        engine = backend("tensorrt").load(*arguments)
+    return lambda batch: engine
 
 
 def dense_baseline(float_onnx: Path) -> Run:

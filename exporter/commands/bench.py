@@ -28,7 +28,7 @@ def bench(
     batch: Annotated[list[int] | None, Option(min=1, help="A batch size, once for each.")] = None,
     target: TargetNames = None,
     peer: Annotated[
-        list[str] | None, Option(help="onnxruntime, openvino, torch, torch-compile or cuda-graph, once for each.")
+        list[str] | None, Option(help="onnxruntime, openvino, torch, torch-compile, cuda-graph or tensorrt.")
     ] = None,
     threads: Annotated[int, Option(min=1, help="Also time a release's cpu engine on this many threads.")] = 1,
     seconds: Annotated[float, Option(min=0.001, max=600, help="For each runner at each batch size.")] = 0.15,

@@ -177,3 +177,15 @@ def test_every_family_of_the_matrix(tmp_path):
     cells = {cell["model"]: cell["entries"] for cell in json.loads((tmp_path / "bench.json").read_text())["cells"]}
     assert all(any(entry["role"] == "engine" for entry in cells[name]) for name in families)
     assert "cpu stream" in [entry["name"] for entry in cells["deeplob"]]
+
+
+def test_tensorrt_is_a_peer_only_beside_a_gpu(model, monkeypatch):
+    def names():
+        found = compare(model, {"cpu": engine_of(model)}, INPUTS, [8], peers=["tensorrt"], seconds=0.002)
+        return {entry.name for entry in found.cells[0].entries if entry.error < 0.25}
+
+    monkeypatch.setattr("sparsegate.bench.entrants.gpu", lambda: None)
+    assert names() == {"cpu"}
+    monkeypatch.setattr("sparsegate.bench.entrants.gpu", lambda: "a card")
+    monkeypatch.setattr(peers, "backend", lambda target, real=peers.backend: real("cpu"))  # stands in for TensorRT
+    assert names() == {"cpu", "TensorRT Q/DQ", "TensorRT fp32"}
