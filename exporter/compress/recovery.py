@@ -29,7 +29,8 @@ BATCH_VALUES = 2**27  # that the layers may write for one batch, so that trainin
 TEACHING = 0.35  # the most of the budget that labelling fresh inputs may take
 FEWEST_STEPS = 1024  # a GPU gives up its large batches rather than take fewer
 PILOTS, RATE_STEP = 4, 3.0
-PILOT = 1 / 32  # the share of the samples that one rate is tried on
+PILOT, PILOT_STEPS = 1 / 32, 64  # one rate is tried on this share of the samples, or for so many steps if that is more
+LITTLE_HARM = 1.25  # times the loss at the start
 WORTHWHILE = 0.01  # the share of the loss that the best of those trials must remove
 
 
@@ -114,22 +115,29 @@ def distil(
     rate = settings.distillation_rate
     if rate is None:
         error = yardstick(dense, dense_layers, lessons, np.random.default_rng(0)).error(student)
-        trial = max(int(PILOT * budget.samples), 16 * budget.batch_size)
+        trial = max(int(PILOT * budget.samples), PILOT_STEPS * budget.batch_size)
+        trial = min(trial, max(budget.samples // 2, PILOT_STEPS // 4 * budget.batch_size))
         # The nearer a model is to the dense one, the less noise it can bear.
-        rate, best = _best_rate(lambda tried: attempt(tried, trial, "Trying rates"), min(error, 0.4) ** 2 / 4)
+        guess = min(error, 0.4) ** 2 / 4
+        rate, best = _best_rate(lambda tried: attempt(tried, trial, "Trying rates"), guess, start.loss)
         if best.loss > (1 - WORTHWHILE) * start.loss:
             return student, best.history
+        if 4 * trial <= budget.samples and trial < 4 * PILOT_STEPS * budget.batch_size:
+            rate *= 2  # a short trial has no time to mend what its first steps break, so it favours low rates
     final = attempt(rate, budget.samples, "Distilling")
     return min(start, best, final, key=lambda result: result.loss).model, final.history
 
 
-def _best_rate(pilot: Callable[[float], Attempt], guess: float) -> tuple[float, Attempt]:
+def _best_rate(pilot: Callable[[float], Attempt], guess: float, start: float) -> tuple[float, Attempt]:
     """Walk from the guess in the direction that helps, until the best rate has a worse one on each side."""
     tried = {0: pilot(guess)}
     best = 0
     while len(tried) < PILOTS and (untried := [step for step in (best - 1, best + 1) if step not in tried]):
         tried[untried[0]] = pilot(guess * RATE_STEP ** untried[0])
         best = min(sorted(tried), key=lambda step: tried[step].loss)
+        # Two rates that each do a little harm leave no room for a gain at a lower one.
+        if all(start <= result.loss < LITTLE_HARM * start for result in tried.values()):
+            break
     return guess * RATE_STEP**best, tried[best]
 
 

@@ -19,6 +19,8 @@ CASES += [("lstm", "structured:0.5"), ("mlp", "lottery:2"), ("lstm", "movement:0
 @pytest.mark.parametrize(("name", "recipe"), CASES)
 def test_a_gpu_compresses_as_well_as_the_cpu_and_the_same_each_time(monkeypatch, name, recipe):
     assert device.accelerator() == "cuda"
+    monkeypatch.setattr("sparsegate.exporter.compress.soap.WIDEST", 24)  # so that these small models have both kinds
+    monkeypatch.setattr("sparsegate.exporter.compress.soap.LEADING", 8)
     dense, data, new = FAMILIES[name].make(), training_data(FAMILIES[name]), training_data(FAMILIES[name], seed=1)
     first, again = (stages.compress(dense, Recipe.parse(recipe), data, SETTINGS) for _ in range(2))
     torch.testing.assert_close(first.model.state_dict(), again.model.state_dict(), rtol=0, atol=0)

@@ -118,3 +118,32 @@ def test_repeated_lessons_keep_their_own_targets_and_the_range_of_the_features(m
         batch = course.draw(64, random)
         torch.testing.assert_close(batch.targets, dense(batch.inputs))
         assert batch.inputs.min() >= 0
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_wide_layer_is_fitted_although_a_few_directions_dwarf_the_rest(monkeypatch, transposed):
+    monkeypatch.setattr("sparsegate.exporter.compress.soap.WIDEST", 8)
+    monkeypatch.setattr("sparsegate.exporter.compress.soap.LEADING", 6)
+    torch.manual_seed(0)
+    mixing, truth = 30 * torch.randn(3, 96), torch.randn(96, 24)
+    start = truth + 0.1 * torch.randn(96, 24)
+
+    def distance_after(optimizer):
+        model = torch.nn.ParameterList([(start.T if transposed else start).contiguous().clone()])
+
+        def loss(model, _):
+            x = torch.randn(256, 96) + torch.randn(256, 3) @ mixing
+            return (x @ ((model[0].T if transposed else model[0]) - truth)).square().mean()
+
+        train(model, training_data(MLP), loss, Plan(150, 1, 0.02, optimizer=optimizer))
+        return float(((model[0].T if transposed else model[0]).detach() - truth).norm())
+
+    assert distance_after(Soap) < distance_after(adam) / 2
+
+
+def test_a_narrowed_model_gains_from_a_short_recovery():
+    dense, data, new = MLP.make(), training_data(MLP), training_data(MLP, seed=1).spread(512)
+    settings = CompressSettings(samples=40_000)
+    before = stages.prune(dense, Recipe.parse("structured:0.25"), data, settings)
+    after = stages.recover(before, dense, data, settings)
+    assert relative_error(after.model, dense, new) < 0.95 * relative_error(before.model, dense, new)
