@@ -67,6 +67,11 @@ class Outcome:
         return self.judgement.status == "pass"
 
     @property
+    def note(self) -> str:
+        missed = ", ".join(check.name for check in self.judgement.checks if check.status != "pass")
+        return "; ".join(filter(None, [str(self.attempt), missed and f"short on {missed}"]))
+
+    @property
     def excess(self) -> float:
         shares = [check for check in self.judgement.checks if check.key in ("min_agreement", "min_kappa")]
         return max(((1 - check.bound) / max(1 - check.limit, 1e-9) for check in shares), default=math.inf)
@@ -159,16 +164,18 @@ class Search:
                 break
             narrow += found
         # Both together only where each leaves room for the other.
-        roomy = [outcome.attempt.recipe for outcome in narrow if sparse and outcome.excess <= 1]
+        roomy = [outcome.attempt.recipe for outcome in narrow if sparse and outcome.passes]
         both = [found for recipe in roomy[-2:] if recipe for found in hopeful(replace(recipe, two_four=True))]
         return sparse + narrow + both
 
     def _recover(self, outcome: Outcome) -> bool:
+        screened = None
         if not outcome.passes:
             screened = self._try(replace(outcome.attempt, share=SCREENING_SHARE))
             if not screened or screened.excess > HOPELESS_SCREENED:
                 return False
-        self._rescue(self._try(replace(outcome.attempt, share=1.0)))
+        gained_nothing = screened is not None and screened.candidate is outcome.candidate
+        self._rescue(outcome if gained_nothing else self._try(replace(outcome.attempt, share=1.0)))
         return best(self.outcomes).attempt.recipe == outcome.attempt.recipe
 
     def _rescue(self, outcome: Outcome | None) -> None:
@@ -247,7 +254,7 @@ class Search:
                 outcome.size,
                 outcome.judgement.status,
                 outcome is chosen,
-                str(outcome.attempt),
+                outcome.note,
             )
             for outcome in self.outcomes
             if math.isfinite(outcome.latency)

@@ -234,6 +234,7 @@ def test_auto_chooses_without_the_gate_rows_and_a_rerun_chooses_the_same(project
     [chosen] = [candidate for candidate in verdict.candidates if candidate.chosen]
     assert {"dense", "int8", "2:4", "structured:0.25"} <= {candidate.recipe for candidate in verdict.candidates}
     assert chosen.status == "pass"
+    assert all(("short on" in c.note) == (c.status in ("fail", "inconclusive")) for c in verdict.candidates)
     assert chosen.latency <= verdict.candidates[0].latency
     entries = [json.loads(line[17:]) for line in (project.folder / "sparsegate.ledger").read_text().splitlines()[1:]]
     assert sum("look" in entry for entry in entries) <= 2
