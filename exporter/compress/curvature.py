@@ -86,7 +86,8 @@ def measure(
     model = copy.deepcopy(model).to(device).requires_grad_(False)
     curvatures = {layer.weight: Curvature() for layer in layers}
     for batch in batches:
-        with torch.enable_grad():
+        # cuDNN cannot differentiate a recurrent layer in eval mode.
+        with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
             outputs, seen = watch(model, batch.to(device))
             if not answerable(outputs).all():
                 outputs, seen = watch(model, batch.to(device)[answerable(outputs)])

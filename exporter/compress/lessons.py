@@ -48,7 +48,7 @@ class Lessons:
         noise = torch.randn(one.shape, generator=generator, device=device)
         change, lowest, highest = self._scales.to(device, non_blocking=True)
         blended = one.lerp(other, BLEND * blend)
-        moved = blended + SHIFT * shift * (other - third) + JITTER * jitter * change * noise
+        moved: Tensor = blended + SHIFT * shift * (other - third) + JITTER * jitter * change * noise
         # A feature never leaves its range, where the model might take the logarithm of a negative size.
         return moved.clamp_(blended.minimum(lowest), blended.maximum(highest))
 
