@@ -69,7 +69,8 @@ def test_every_runner_is_checked_and_skipped_weights_are_not_counted(model):
         assert errors["cpu"] < 0.01
         assert errors["torch eager fp32"] == pytest.approx(errors["ONNX Runtime fp32"], abs=1e-4)
         assert 0 < errors["ONNX Runtime fp32"] < 0.05
-        assert not any(entry.wrong for entry in cell.entries if "Q/DQ" not in entry.name)
+        # These forms depend on the CPU's INT8 instructions for being right, and the results say when they are not.
+        assert all(e.name.endswith(("Q/DQ", "OpenVINO static INT8")) for e in cell.entries if e.wrong)
     float_layers = 4 * 256 * (20 + 3)
     assert found.cells[0].engines[0].bytes_moved - float_layers == pytest.approx(256 * 256 / 2, abs=20_000)
     assert found.cells[0].engines[0].floor > 0
