@@ -19,6 +19,7 @@ def affordable(budget: float, cost: float, least: int, most: int) -> int:
 
 def samples_for(rows: float, layers: list[Layer]) -> int:
     """Enough samples to give the layers that matter so many rows. The rows of one window are far from independent."""
+    layers = [layer for layer in layers if layer.uses]
     largest = max((layer.size for layer in layers), default=0)
     return int(rows / min((layer.uses for layer in layers if layer.size > largest / 16), default=1) ** 0.5)
 
