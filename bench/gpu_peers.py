@@ -34,10 +34,8 @@ class CublasChain(nn.Module):
         self.activations = [layer.activation for layer in layers]
         self.inputs, self.outputs = round_up(layers[0].weight.shape[1], ALIGNMENT), len(layers[-1].weight)
         for layer in layers:
-            weight = layer.weight if layer.weight_scale is None else layer.weight * layer.weight_scale[:, None]
-            weight = weight if layer.input_multiplier is None else weight * layer.input_multiplier
-            shape = [round_up(size, ALIGNMENT) for size in weight.shape]
-            self.weights.append(torch.tensor(padded(weight, *shape)))
+            shape = [round_up(size, ALIGNMENT) for size in layer.weight.shape]
+            self.weights.append(torch.tensor(padded(layer.float_weight, *shape)))
             self.biases.append(torch.tensor(padded(layer.bias, shape[0])))
         self.requires_grad_(False)
 

@@ -20,10 +20,8 @@ class ChainModule(torch.nn.Sequential):
     def __init__(self, layers: Sequence[Linear]) -> None:
         super().__init__(torch.nn.Flatten())
         for layer in layers:
-            weight = layer.weight if layer.weight_scale is None else layer.weight * layer.weight_scale[:, None]
-            linear = torch.nn.Linear(weight.shape[1], len(weight), device="meta")
-            weights = {"weight": weight if layer.input_multiplier is None else weight * layer.input_multiplier}
-            state = {name: torch.tensor(array) for name, array in (weights | {"bias": layer.bias}).items()}
+            linear = torch.nn.Linear(layer.weight.shape[1], len(layer.weight), device="meta")
+            state = {"weight": torch.tensor(layer.float_weight), "bias": torch.tensor(layer.bias)}
             linear.load_state_dict(state, assign=True)
             self.extend([linear, _Function(layer.activation)] if layer.activation.kind != "identity" else [linear])
 

@@ -47,6 +47,12 @@ class Linear:
         return bool(self.weight.dtype == np.int8)
 
     @property
+    def float_weight(self) -> Floats:
+        """The weights of the same layer with its inputs left unquantized."""
+        weight = self.weight if self.weight_scale is None else self.weight * self.weight_scale[:, None]
+        return np.asarray(weight if self.input_multiplier is None else weight * self.input_multiplier, np.float32)
+
+    @property
     def is_two_four(self) -> bool:
         """Whether each row has at most two weights in every four inputs. Its last group may be short."""
         inputs = self.weight.shape[1]

@@ -90,10 +90,8 @@ def _without_int8(graph: g.Graph) -> g.Graph:
     copies: dict[g.Operation, g.Operation] = {}
     for op in graph.operations:
         copies[op] = own = replace(op, sources=tuple(copies[source] for source in op.sources))
-        if isinstance(own, g.Dense) and (layer := own.layer).weight_scale is not None:
-            multiplier = np.float32(1) if layer.input_multiplier is None else layer.input_multiplier
-            weight = (layer.weight * layer.weight_scale[:, None] * multiplier).astype(np.float32)
-            own.layer = g.Linear(layer.name, weight, None, layer.bias, activation=layer.activation)
+        if isinstance(own, g.Dense) and (layer := own.layer).is_int8:
+            own.layer = g.Linear(layer.name, layer.float_weight, None, layer.bias, activation=layer.activation)
     return replace(graph, operations=list(copies.values()))
 
 
