@@ -39,7 +39,8 @@ class Lessons:
     def real(self, count: int, random: np.random.Generator) -> Tensor:
         return torch.from_numpy(self.samples[self.recent(count, random)])
 
-    def varied(self, count: int, random: np.random.Generator, device: torch.device | str = "cpu") -> Tensor:
+    def varied(self, count: int, random: np.random.Generator) -> Tensor:
+        device = best_device()
         real = self.real(min(count, MOST_REAL), random).to(device, non_blocking=True)
         generator = torch.Generator(device).manual_seed(int(random.integers(2**63)))
         one = real[torch.arange(count, device=device) % len(real)]
@@ -54,7 +55,7 @@ class Lessons:
 
     def batches(self, count: int, size: int, random: np.random.Generator) -> Iterator[Tensor]:
         for start in range(0, count, size):
-            yield self.varied(min(size, count - start), random, best_device())
+            yield self.varied(min(size, count - start), random)
 
 
 def answerable(outputs: Tensor) -> Tensor:
@@ -79,12 +80,11 @@ class Course:
     def draw(self, count: int, random: np.random.Generator) -> Batch:
         self._order = self._order or random.permutation(self._batches).tolist()
         number = self._order.pop()
-        device = best_device()
-        inputs = self._lessons.varied(count, np.random.default_rng([self._seed, number]), device)
+        inputs = self._lessons.varied(count, np.random.default_rng([self._seed, number]))
         targets = self._label(number, inputs)
         # A good row stands in for each bad one. Dropping them would wait for the GPU to say how many are left.
         good = answerable(targets)
-        rows = torch.where(good, torch.arange(count, device=device), good.byte().argmax())
+        rows = torch.where(good, torch.arange(count, device=good.device), good.byte().argmax())
         return Batch(inputs[rows], targets=targets[rows])
 
     def _label(self, number: int, inputs: Tensor) -> Tensor:
