@@ -169,13 +169,12 @@ class Search:
         return sparse + narrow + both
 
     def _recover(self, outcome: Outcome) -> bool:
-        screened = None
         if not outcome.passes:
             screened = self._try(replace(outcome.attempt, share=SCREENING_SHARE))
             if not screened or screened.excess > HOPELESS_SCREENED:
                 return False
-        gained_nothing = screened is not None and screened.candidate is outcome.candidate
-        self._rescue(outcome if gained_nothing else self._try(replace(outcome.attempt, share=1.0)))
+        # Even if that gained nothing: a brief recovery has too few steps to help a model that starts close.
+        self._rescue(self._try(replace(outcome.attempt, share=1.0)))
         return best(self.outcomes).attempt.recipe == outcome.attempt.recipe
 
     def _rescue(self, outcome: Outcome | None) -> None:
