@@ -11,13 +11,13 @@ import numpy as np
 
 from sparsegate.bench import entrants
 from sparsegate.bench.entrants import PEERS, Entrant
-from sparsegate.bench.peers import Run, onnx_runtime
+from sparsegate.bench.peers.runtimes import Run, onnx_runtime
 from sparsegate.bench.results import Cell, Comparison, Entry
 from sparsegate.bench.roofline import roofline
-from sparsegate.bench.timing import Timing, batches_of, measure
 from sparsegate.bench.work import Work, works
 from sparsegate.engines.cpu.native import NativeEngine
 from sparsegate.engines.engine import Engine, Floats
+from sparsegate.engines.timing import Timing, batches_of, measure
 
 CHECKED_SAMPLES = 32
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from sparsegate.bench import graphs
-from sparsegate.bench.open_vino import open_vino
-from sparsegate.bench.peers import Prepare, Run, onnx_runtime, tensorrt
+from sparsegate.bench.peers import graphs
+from sparsegate.bench.peers.open_vino import open_vino
+from sparsegate.bench.peers.runtimes import Prepare, Run, onnx_runtime, tensorrt
 from sparsegate.bench.results import Role
 from sparsegate.engines.cuda import gpu
 from sparsegate.engines.engine import Engine, Floats
@@ -81,7 +81,7 @@ def in_torch(module: Any, model: Path, role: Role, peers: Sequence[str]) -> list
 
     @functools.cache
     def made() -> Any:
-        from sparsegate.bench.pytorch import ChainModule
+        from sparsegate.bench.peers.pytorch import ChainModule
         from sparsegate.engines.errors import Unsupported
         from sparsegate.engines.lowering import lower
 
@@ -91,7 +91,7 @@ def in_torch(module: Any, model: Path, role: Role, peers: Sequence[str]) -> list
             raise Unsupported("for a model that is no plain MLP, it needs the checkpoint") from None
 
     def opened(how: str) -> Prepare:
-        from sparsegate.bench import pytorch
+        from sparsegate.bench.peers import pytorch
 
         return {"eager": pytorch.eager, "compiled": pytorch.compiled}[how](made())
 
@@ -102,9 +102,9 @@ def in_torch(module: Any, model: Path, role: Role, peers: Sequence[str]) -> list
     ways = [how for how, peer in (("eager", "torch"), ("compiled", "torch-compile")) if peer in peers]
     found = [Entrant(f"torch {how} {label}", role, "fp32", functools.partial(opened, how), size) for how in ways]
     if "cuda-graph" in peers and gpu():
-        from sparsegate.bench import gpu_peers
+        from sparsegate.bench.peers import cuda_graphs
 
-        found += gpu_peers.entrants(model, module, role)
+        found += cuda_graphs.entrants(model, module, role)
     return found
 
 

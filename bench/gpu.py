@@ -14,12 +14,12 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from sparsegate.bench.timing import measure
 from sparsegate.engines import cuda
 from sparsegate.engines.cuda import card, with_torch
 from sparsegate.engines.engine import Engine, Floats
 from sparsegate.engines.release import Release
 from sparsegate.engines.targets import backend
+from sparsegate.engines.timing import measure
 
 TARGETS = ("resident", "semi-structured")
 BUILD_SECONDS, BATCH_1_GAIN, LARGE_BATCH_GAIN = 180, 3.5, 1.7
@@ -49,9 +49,9 @@ def timed_build(checkpoint: Path, options: list[str], out: Path) -> Figure:
 
 
 def batch_1(release: Release, engine: Engine) -> Iterator[Figure]:
-    from sparsegate.bench import gpu_peers
+    from sparsegate.bench.peers import cuda_graphs
 
-    peers = {entrant.name: entrant.open()(1) for entrant in gpu_peers.entrants(release.model)}
+    peers = {entrant.name: entrant.open()(1) for entrant in cuda_graphs.entrants(release.model)}
     inputs = release.probe_inputs()
     for name, run in peers.items():
         _check_peer(name, np.concatenate([run(sample[None]).copy() for sample in inputs]), engine(inputs))
@@ -93,7 +93,7 @@ def large_batch(release: Release, engine: Any, batch: int) -> Figure:
     """GPU time with the features already there. cuBLAS gets its own padded and in fp16, and copies nothing."""
     import torch
 
-    from sparsegate.bench.gpu_peers import CublasChain
+    from sparsegate.bench.peers.cuda_graphs import CublasChain
     from sparsegate.engines.lowering import lower
 
     inputs = release.probe_inputs()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from sparsegate.bench.timing import Timing
+from sparsegate.engines.timing import Timing
 
 # An engine of ours; a stock runtime on the release's weights; a stock runtime on the dense model.
 Role = Literal["engine", "peer", "dense"]

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from sparsegate.bench.timing import measure
 from sparsegate.engines.cpu.compiler import Emit, routine
 from sparsegate.engines.cpu.isa import Isa, chosen
 from sparsegate.engines.cpu.memory import reserve
 from sparsegate.engines.cpu.records import pointer
 from sparsegate.engines.cpu.sequence.gate_products import pair_sums
 from sparsegate.engines.cpu.vector import F32, I8, I32, Value, Variable, loop, vector
+from sparsegate.engines.timing import measure
 
 SIZES = [1 << power for power in range(14, 28)]  # from within L1 to beyond most L3 caches
 BYTES_PER_CALL = 1 << 22  # enough to hide the call itself

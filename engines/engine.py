@@ -78,6 +78,10 @@ class Engine(ABC):
     @abstractmethod
     def layers(self) -> list[LayerRun]: ...
 
+    def tier_counts(self) -> dict[str, int]:
+        """How many samples each tier has answered since the engine was loaded, through any path."""
+        return {}
+
     def path_sizes(self) -> tuple[int, ...]:
         """Batch sizes that between them reach every code path. The gate judges the engine at each."""
         return (*self.options.batch_sizes, 37)

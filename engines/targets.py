@@ -1,17 +1,20 @@
 """The registry of back ends."""
 
 import importlib
+from pathlib import Path
 from typing import cast
 
-from sparsegate.engines.engine import Backend
+from sparsegate.engines import tiered
+from sparsegate.engines.engine import Backend, Engine
 from sparsegate.engines.errors import Unsupported
+from sparsegate.engines.spec import EngineSpec
 
 MODULES = {
     "cpu": "cpu",
-    "resident": "resident",
-    "tensorrt": "tensorrt",
-    "semi-structured": "semi_structured",
-    "torch-sparse": "torch_sparse",
+    "resident": "gpu.resident",
+    "tensorrt": "gpu.tensorrt",
+    "semi-structured": "gpu.semi_structured",
+    "torch-sparse": "gpu.torch_sparse",
     "onnxruntime": "onnx_runtime",
 }
 
@@ -20,3 +23,13 @@ def backend(target: str) -> Backend:
     if target not in MODULES:
         raise Unsupported(f"there is no target '{target}'. The targets are: {', '.join(MODULES)}")
     return cast(Backend, importlib.import_module(f"sparsegate.engines.{MODULES[target]}"))
+
+
+def build(target: str, spec: EngineSpec, folder: Path) -> None:
+    """Write the engine's files, for all its tiers, into the empty `folder`, or raise Unsupported."""
+    tiered.build(backend(target), spec, folder)
+
+
+def load(target: str, spec: EngineSpec, folder: Path) -> Engine:
+    """Open what `build` wrote."""
+    return tiered.load(backend(target), spec, folder)

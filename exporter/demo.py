@@ -7,8 +7,8 @@ from torch import nn
 
 from sparsegate.exporter.job import DEMO_CLASS
 from sparsegate.exporter.progress import Progress, silent
-from sparsegate.parity.market import SIMULATED
-from sparsegate.parity.simulate import HORIZON, simulate_book
+from sparsegate.parity.data.market import SIMULATED
+from sparsegate.parity.data.simulate import HORIZON, simulate_book
 
 FEATURES, TRAINED_SHARE, STEPS = 32, 0.6, 400
 CONFIG = """\

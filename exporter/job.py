@@ -16,14 +16,14 @@ from sparsegate.exporter.compress.data import TrainingData
 from sparsegate.exporter.config import Config, read_config
 from sparsegate.exporter.models.load import load_model
 from sparsegate.exporter.progress import Progress, silent
+from sparsegate.parity.data.market import Floats, Market, Rows, Samples
 from sparsegate.parity.data.read import read_market, samples_of
-from sparsegate.parity.decisions import are_probabilities
+from sparsegate.parity.data.splits import Split, complete_rows, split
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.ledger import Ledger
-from sparsegate.parity.market import Floats, Market, Rows, Samples
-from sparsegate.parity.paths import check_recorded, run_batched
+from sparsegate.parity.gate.ledger import Ledger
+from sparsegate.parity.gate.paths import check_recorded, run_batched
 from sparsegate.parity.rules import Rules
-from sparsegate.parity.splits import Split, complete_rows, split
+from sparsegate.parity.trading.decisions import are_probabilities
 
 LEDGER = "sparsegate.ledger"  # one for the folder, so that renaming a config does not reset it
 DEMO_CLASS = "sparsegate.exporter.demo:DemoModel"

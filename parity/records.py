@@ -59,6 +59,42 @@ class CandidateRecord:
 
 
 @dataclass(frozen=True, config=STORED)
+class TierRecord:
+    """One model of an engine, and how much of the data it answers."""
+
+    name: str
+    share: float  # of all the rows that were judged
+    gate_share: float  # of the gate rows
+    # Its proven range, in standard deviations from the calibration rows' mean. The last tier has none.
+    radius: float | None = None  # for the root mean square of a row's features
+    reach: float | None = None  # for the feature that may go furthest
+
+
+@dataclass(frozen=True, config=STORED)
+class StressRecord:
+    """One engine on real rows that were moved outwards."""
+
+    target: str
+    name: str  # such as "all features × 3"
+    rows: int
+    agreement: float
+    handed_over: float  # the share that reached the dense tier
+    status: Status  # "fail" blocks a pass
+    reason: str = ""
+
+
+@dataclass(frozen=True, config=STORED)
+class EarlierLook:
+    """An earlier verdict for the same model and symbols, which makes this one a further look."""
+
+    at: str
+    onnx_sha256: str
+    time_range: TimeRange
+    status: Status | None  # None if it never reached a verdict
+    differs: str  # "another file", "another rule" or "other rows"
+
+
+@dataclass(frozen=True, config=STORED)
 class TrainingRecord:
     samples: int
     loss: float

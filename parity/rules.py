@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsegate.parity.backtest import CostSettings
-from sparsegate.parity.decisions import (
+from sparsegate.parity.data.market import Floats, Market
+from sparsegate.parity.errors import BadInput
+from sparsegate.parity.gate.limits import GateSettings
+from sparsegate.parity.trading.backtest import CostSettings
+from sparsegate.parity.trading.decisions import (
     DecisionSettings,
     Positions,
     are_probabilities,
@@ -20,10 +23,7 @@ from sparsegate.parity.decisions import (
     score_of,
     softmax,
 )
-from sparsegate.parity.errors import BadInput
-from sparsegate.parity.labels import Labels, LabelSettings, class_indices, column_classes, directions
-from sparsegate.parity.limits import GateSettings
-from sparsegate.parity.market import Floats, Market
+from sparsegate.parity.trading.labels import Labels, LabelSettings, class_indices, column_classes, directions
 from sparsegate.parity.user_code import load_callable
 
 __all__ = ["CostSettings", "DecisionSettings", "GateSettings", "LabelSettings", "Rules"]

@@ -7,10 +7,20 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from sparsegate.parity.advice import advise
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.judgement import SEVERITY, Check, Judgement, Stored, worst_status
-from sparsegate.parity.records import STORED, CandidateRecord, LatencyRecord, LayerRecord, Status, TrainingRecord
+from sparsegate.parity.gate.advice import advise
+from sparsegate.parity.gate.results import SEVERITY, Check, Judgement, Stored, worst_status
+from sparsegate.parity.records import (
+    STORED,
+    CandidateRecord,
+    EarlierLook,
+    LatencyRecord,
+    LayerRecord,
+    Status,
+    StressRecord,
+    TierRecord,
+    TrainingRecord,
+)
 from sparsegate.parity.rules import Rules
 
 VERSION = 1
@@ -42,6 +52,10 @@ class Verdict(BaseModel):
     paths: list[PathResult] = []
     skipped: dict[str, str] = {}
     walk_forward: list[PathResult] = []
+    audits: list[PathResult] = []  # on rows that cannot earn a pass, but can block one
+    stress: list[StressRecord] = []
+    tiers: list[TierRecord] = []
+    earlier: list[EarlierLook] = []
     layers: list[LayerRecord] = []
     engine_layers: dict[str, list[dict[str, Any]]] = {}
     latency: list[LatencyRecord] = []

@@ -12,7 +12,7 @@ from sparsegate.engines.engine import Engine, Floats
 from sparsegate.engines.errors import BadRelease, HostLacks, Unsupported
 from sparsegate.engines.release import probe
 from sparsegate.engines.release.manifest import FORMAT_VERSION, MANIFEST, MODEL, PROBE, SEAL, Manifest, changes, sha256
-from sparsegate.engines.targets import backend
+from sparsegate.engines.targets import backend, load
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,9 @@ class Release:
             raise ValueError(f"threads must be at least 1, and is {threads}")
         if reason := backend(target).unavailable():
             raise HostLacks(f"this host cannot run the '{target}' engine: {reason}. {gated}")
-        options = replace(self.manifest.options, threads=threads)
+        spec = replace(self.manifest.spec(self.folder), options=replace(self.manifest.options, threads=threads))
         try:
-            engine = backend(target).load(self.model, self.folder / target, options)
+            engine = load(target, spec, self.folder / target)
         except (HostLacks, Unsupported, BadRelease) as error:
             raise HostLacks(f"the '{target}' engine does not load here: {error}. {rebuild}") from error
         try:

@@ -7,11 +7,26 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from sparsegate.engines.engine import Options
+from sparsegate.engines.spec import DecisionRule, EngineSpec
+from sparsegate.engines.tiers import MAIN, ProvenRange, Tier
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, SEAL = "manifest.json", "manifest.sha256"
-MODEL, WEIGHTS, PROBE = "model.onnx", "compressed.safetensors", "probe.npz"
+MODEL, DENSE_MODEL, WEIGHTS, PROBE = "model.onnx", "dense.onnx", "compressed.safetensors", "probe.npz"
 VERDICT, REPORT = "parity.json", "report.html"
+
+
+class StoredTier(BaseModel):
+    name: str
+    file: str
+    proven_range: ProvenRange | None = None
+
+
+class SourceFile(BaseModel):
+    """The user's own code, as it was when the release was gated."""
+
+    sha256: str
+    source: str
 
 
 class Manifest(BaseModel):
@@ -36,6 +51,15 @@ class Manifest(BaseModel):
     libraries: dict[str, str]
     hardware: dict[str, str]
     files: dict[str, str]  # the SHA-256 of every other file
+    # Format 1 has none of the rest.
+    tiers: list[StoredTier] = [StoredTier(name=MAIN, file=MODEL)]
+    rule: DecisionRule | None = None
+    code: dict[str, dict[str, SourceFile]] = {}  # under "features" and "rule", by file
+    data_sha256: str | None = None
+
+    def spec(self, folder: Path) -> EngineSpec:
+        tiers = tuple(Tier(tier.name, folder / tier.file, tier.proven_range) for tier in self.tiers)
+        return EngineSpec(tiers, self.options, tuple(self.features), self.rule)
 
 
 def sha256(path: Path) -> str:

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from sparsegate.exporter.compress.augmentation import answerable
 from sparsegate.exporter.compress.device import best_device
 from sparsegate.exporter.compress.layers import Layer
-from sparsegate.exporter.compress.lessons import answerable
 from sparsegate.exporter.compress.losses import Logits, contrasts
 from sparsegate.exporter.compress.products import watch
 

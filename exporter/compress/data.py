@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from sparsegate.parity.market import Samples
+from sparsegate.parity.data.market import Samples
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from sparsegate.exporter.compress import curvature
+from sparsegate.exporter.compress.augmentation import Augmenter
 from sparsegate.exporter.compress.layers import Layer, flops
-from sparsegate.exporter.compress.lessons import Lessons
-from sparsegate.exporter.compress.sensitivity import Yardstick
+from sparsegate.exporter.compress.sensitivity import OutputError
 from sparsegate.exporter.progress import Progress
 
 
@@ -24,10 +24,12 @@ def samples_for(rows: float, layers: list[Layer]) -> int:
     return int(rows / min((layer.uses for layer in layers if layer.size > largest / 16), default=1) ** 0.5)
 
 
-def yardstick(reference: nn.Module, layers: list[Layer], lessons: Lessons, random: np.random.Generator) -> Yardstick:
+def output_error(
+    reference: nn.Module, layers: list[Layer], augmenter: Augmenter, random: np.random.Generator
+) -> OutputError:
     """One that is cheap enough to run once for each layer."""
     count = affordable(2e11, flops(layers) * len(layers), 256, 2048)
-    return Yardstick(reference, lessons.real(count, random), curvature.batch_size(layers))
+    return OutputError(reference, augmenter.real(count, random), curvature.batch_size(layers))
 
 
 def reported(batches: Iterator[Tensor], count: int, progress: Progress, stage: str) -> Iterator[Tensor]:

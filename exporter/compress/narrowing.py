@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from sparsegate.exporter.compress.augmentation import Augmenter, answerable
 from sparsegate.exporter.compress.curvature import batch_size
 from sparsegate.exporter.compress.data import TrainingData
 from sparsegate.exporter.compress.fitting import affordable, samples_for
 from sparsegate.exporter.compress.layers import flops, survey
-from sparsegate.exporter.compress.lessons import Lessons, answerable
 from sparsegate.exporter.compress.losses import outputs_of
 from sparsegate.exporter.compress.result import Pruned
 from sparsegate.exporter.compress.settings import CompressSettings
@@ -24,14 +24,14 @@ def prune(
     dense: nn.Module, amount: float, data: TrainingData, settings: CompressSettings, progress: Progress
 ) -> Pruned:
     progress("Removing units", 0)
-    lessons, random = Lessons(data.hold_back()[0]), np.random.default_rng(settings.seed)
-    example = lessons.real(1, random)
+    augmenter, random = Augmenter(data.hold_back()[0]), np.random.default_rng(settings.seed)
+    example = augmenter.real(1, random)
     layers = survey(dense, example)
     rows = settings.effort * max([8192, *(ROWS_PER_INPUT * layer.inputs for layer in layers)])
     enough = min(samples_for(rows, layers), MOST_FLOATS // example.numel())
     count = affordable(BUDGET * settings.effort, flops(layers), 256, enough)
     with torch.no_grad():
-        parts = (part.cpu() for part in lessons.batches(count, batch_size(layers), random))
+        parts = (part.cpu() for part in augmenter.batches(count, batch_size(layers), random))
         inputs = torch.cat([part[answerable(outputs_of(dense, part))] for part in parts])
     found = prunable(dense, inputs)
     model = prune_structured(dense, amount, inputs, widths=settings.widths)

@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 from sparsegate.exporter.compress import curvature
+from sparsegate.exporter.compress.augmentation import Augmenter
 from sparsegate.exporter.compress.bare import Int8Matrix
 from sparsegate.exporter.compress.equalization import feeders, fold_multipliers
-from sparsegate.exporter.compress.fitting import affordable, reported, samples_for, yardstick
+from sparsegate.exporter.compress.fitting import affordable, output_error, reported, samples_for
 from sparsegate.exporter.compress.int8 import Int8Layer
 from sparsegate.exporter.compress.layers import Layer, survey
-from sparsegate.exporter.compress.lessons import Lessons
 from sparsegate.exporter.compress.result import Finding
 from sparsegate.exporter.compress.rounding import input_steps, mean_rounding_error, round_weights
 from sparsegate.exporter.compress.sensitivity import Policy
@@ -34,11 +34,11 @@ def policy(settings: CompressSettings) -> Policy:
 
 @torch.no_grad()
 def to_int8(
-    model: nn.Module, lessons: Lessons, settings: CompressSettings, progress: Progress
+    model: nn.Module, augmenter: Augmenter, settings: CompressSettings, progress: Progress
 ) -> tuple[nn.Module, dict[str, Finding]]:
     """A copy of `model` with BatchNorm folded and INT8 layers in place, and what became of each weight."""
     random, rules = np.random.default_rng(settings.seed), policy(settings)
-    examples = lessons.real(2, random)
+    examples = augmenter.real(2, random)
     model = fold_batch_norms(model, examples)
     layers, feeding = survey(model, examples), feeders(model, examples)
     holders = {layer.weight: _holders(model, layer) for layer in layers}
@@ -46,17 +46,17 @@ def to_int8(
     eligible = [layer for layer in layers if not reasons[layer.weight]]
     if not eligible:
         return model, Finding.of("INT8", reasons, {})
-    stick, size = yardstick(model, layers, lessons, random), curvature.batch_size(layers)
+    meter, size = output_error(model, layers, augmenter, random), curvature.batch_size(layers)
     count = affordable(BUDGET * settings.effort, curvature.cost(layers), 512, samples_for(EXAMPLE_ROWS, eligible))
     rows = min(EXAMPLE_ROWS, EXAMPLE_FLOATS / sum(layer.inputs + layer.shape[0] for layer in eligible))
-    batches = reported((lessons.real(size, random) for _ in range(0, count, size)), count, progress, "Calibrating")
-    curvatures = curvature.measure(model, eligible, batches, stick.logits, math.ceil(rows * size / count))
+    batches = reported((augmenter.real(size, random) for _ in range(0, count, size)), count, progress, "Calibrating")
+    curvatures = curvature.measure(model, eligible, batches, meter.logits, math.ceil(rows * size / count))
 
     twins, errors = {}, {}
     for number, layer in enumerate(eligible):
         progress("Rounding to INT8", number / len(eligible))
         twins[layer.weight] = _quantized(model, layer, holders[layer.weight], curvatures.pop(layer.weight))
-        errors[layer.weight] = stick.error(_with(model, twins[layer.weight]))
+        errors[layer.weight] = meter.error(_with(model, twins[layer.weight]))
         model = _with(model, holders[layer.weight])
     reasons |= rules.refusals(layers, errors)
     for name, twin in twins.items():

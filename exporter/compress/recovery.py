@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from sparsegate.exporter.compress import curvature, soap
+from sparsegate.exporter.compress.augmentation import Augmenter, TeacherCache
 from sparsegate.exporter.compress.data import Source, TrainingData
 from sparsegate.exporter.compress.device import best_device
-from sparsegate.exporter.compress.fitting import affordable, yardstick
+from sparsegate.exporter.compress.fitting import affordable, output_error
 from sparsegate.exporter.compress.layers import Layer, flops, survey
-from sparsegate.exporter.compress.lessons import Course, Lessons
 from sparsegate.exporter.compress.losses import Loss, distillation, outputs_of
 from sparsegate.exporter.compress.masks import Masks
 from sparsegate.exporter.compress.settings import CompressSettings
@@ -94,27 +94,27 @@ def distil(
         return student, []
     rest, held_back = data.hold_back()
     teacher, loss = fold_batch_norms(dense, examples).to(best_device()), distillation(dense, examples, settings)
-    lessons = Lessons(rest)
-    course = Course(lessons, teacher, math.ceil(budget.distinct / budget.batch_size), settings.seed)
-    source: Source = course if settings.loss == "logits" else rest
-    exam = _Exam(held_back, teacher, dense_layers, loss)
+    augmenter = Augmenter(rest)
+    cache = TeacherCache(augmenter, teacher, math.ceil(budget.distinct / budget.batch_size), settings.seed)
+    source: Source = cache if settings.loss == "logits" else rest
+    validation = _Validation(held_back, teacher, dense_layers, loss)
 
     def attempt(rate: float, samples: int, stage: str) -> Attempt:
         model = copy.deepcopy(student)
         plan = Plan(samples, budget.batch_size, rate, settings.seed, optimizer=soap.Soap)
-        course.restart()
+        cache.restart()
         try:
             history = train(model, source, loss, plan, masks, progress=progress, stage=stage)
         except Diverged as stop:
             if settings.distillation_rate:
                 raise
             return Attempt(math.inf, student, stop.history)
-        return Attempt(exam.mark(model), model, history)
+        return Attempt(validation.loss(model), model, history)
 
-    start = best = Attempt(exam.mark(student), student, [])
+    start = best = Attempt(validation.loss(student), student, [])
     rate = settings.distillation_rate
     if rate is None:
-        error = yardstick(dense, dense_layers, lessons, np.random.default_rng(0)).error(student)
+        error = output_error(dense, dense_layers, augmenter, np.random.default_rng(0)).error(student)
         trial = max(int(PILOT * budget.samples), PILOT_STEPS * budget.batch_size)
         trial = min(trial, max(budget.samples // 2, PILOT_STEPS // 4 * budget.batch_size))
         # The nearer a model is to the dense one, the less noise it can bear.
@@ -141,19 +141,19 @@ def _best_rate(pilot: Callable[[float], Attempt], guess: float, start: float) ->
     return guess * RATE_STEP**best, tried[best]
 
 
-class _Exam:
+class _Validation:
     """The loss on real rows that training does not see."""
 
     @torch.no_grad()
     def __init__(self, data: TrainingData, teacher: nn.Module, layers: list[Layer], loss: Loss) -> None:
-        rows = Lessons(data).recent(affordable(1e11, _work(layers), 256, 4096), np.random.default_rng(0))
+        rows = Augmenter(data).recent(affordable(1e11, _work(layers), 256, 4096), np.random.default_rng(0))
         parts = np.array_split(rows, math.ceil(len(rows) / curvature.batch_size(layers)))
         batches = (data.batch(part).to(best_device()) for part in parts)
         self._batches = [replace(batch, targets=outputs_of(teacher, batch.inputs)) for batch in batches]
         self._loss = loss
 
     @torch.no_grad()
-    def mark(self, model: nn.Module) -> float:
+    def loss(self, model: nn.Module) -> float:
         model = copy.deepcopy(model).to(best_device())
         return float(torch.stack([self._loss(model, batch) for batch in self._batches]).mean().nan_to_num(math.inf))
 

@@ -15,7 +15,7 @@ from sparsegate.exporter.compress.result import NoEffect
 from sparsegate.parity.errors import BadInput
 
 
-class Yardstick:
+class OutputError:
     """A model's error on fixed inputs, as a share of how much the reference's outputs vary over them."""
 
     def __init__(self, reference: nn.Module, inputs: Tensor, batch_size: int) -> None:

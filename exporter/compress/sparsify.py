@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from sparsegate.exporter.compress import curvature, two_four
-from sparsegate.exporter.compress.fitting import affordable, reported, samples_for, yardstick
+from sparsegate.exporter.compress.augmentation import Augmenter
+from sparsegate.exporter.compress.fitting import affordable, output_error, reported, samples_for
 from sparsegate.exporter.compress.layers import Layer, survey
-from sparsegate.exporter.compress.lessons import Lessons
 from sparsegate.exporter.compress.masks import Masks
 from sparsegate.exporter.compress.result import Finding
 from sparsegate.exporter.compress.sensitivity import Policy, no_effect
@@ -27,23 +27,23 @@ def policy(settings: CompressSettings) -> Policy:
 
 @torch.no_grad()
 def sparsify(
-    model: nn.Module, lessons: Lessons, settings: CompressSettings, progress: Progress
+    model: nn.Module, augmenter: Augmenter, settings: CompressSettings, progress: Progress
 ) -> tuple[nn.Module, Masks, dict[str, Finding]]:
     """A 2:4 copy of `model`, its masks, and what became of each weight."""
     model, random, rules = copy.deepcopy(model), np.random.default_rng(settings.seed), policy(settings)
-    layers = survey(model, lessons.real(1, random))
+    layers = survey(model, augmenter.real(1, random))
     reasons = rules.exclusions(layers, {layer.weight: two_four.obstacle(layer) for layer in layers})
     eligible = [layer for layer in layers if not reasons[layer.weight]]
     if not eligible:
         raise no_effect("2:4", reasons)
-    stick = yardstick(model, layers, lessons, random)
+    meter = output_error(model, layers, augmenter, random)
     curvatures = {}
     if settings.two_four == "second-order":
         enough = samples_for(settings.effort * max(16384, *(48 * layer.inputs for layer in eligible)), eligible)
         count = affordable(CURVATURE_BUDGET * settings.effort, curvature.cost(layers), 512, enough)
-        batches = lessons.batches(count, curvature.batch_size(layers), random)
+        batches = augmenter.batches(count, curvature.batch_size(layers), random)
         curvatures = curvature.measure(
-            model, eligible, reported(batches, count, progress, "Measuring curvature"), stick.logits
+            model, eligible, reported(batches, count, progress, "Measuring curvature"), meter.logits
         )
     sweep = sum(4 * layer.size * (layer.inputs + layer.shape[0]) for layer in eligible)
     iterations = affordable(FIT_BUDGET * settings.effort, sweep, 12, 200)
@@ -53,7 +53,7 @@ def sparsify(
         progress("Fitting 2:4 weights", number / len(eligible))
         fits[layer.weight], masks[layer.weight] = _fit(model, layer, curvatures.pop(layer.weight, None), iterations)
         originals = _swap(model, fits[layer.weight])
-        errors[layer.weight] = stick.error(model)
+        errors[layer.weight] = meter.error(model)
         _swap(model, originals)
     reasons |= rules.refusals(layers, errors)
     masks = {name: mask for name, mask in masks.items() if not reasons[name]}

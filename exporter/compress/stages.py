@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from sparsegate.exporter.compress import quantization, sparsify
+from sparsegate.exporter.compress.augmentation import Augmenter
 from sparsegate.exporter.compress.data import TrainingData
 from sparsegate.exporter.compress.describe import describe
 from sparsegate.exporter.compress.device import device_for
 from sparsegate.exporter.compress.layers import Layer, survey
-from sparsegate.exporter.compress.lessons import Lessons
 from sparsegate.exporter.compress.masks import sparsity
 from sparsegate.exporter.compress.products import watch
 from sparsegate.exporter.compress.recipe import METHODS, Recipe
@@ -64,9 +64,9 @@ def prune(
         return compressed
     if recipe.method:
         compressed = recover(compressed, dense, data, settings, progress, BEFORE_TWO_FOUR)
-    lessons = Lessons(data.hold_back()[0])
+    augmenter = Augmenter(data.hold_back()[0])
     with device_for(dense, data.spread(2)):
-        model, masks, findings = sparsify.sparsify(compressed.float_model, lessons, settings, progress)
+        model, masks, findings = sparsify.sparsify(compressed.float_model, augmenter, settings, progress)
     return _with_findings(replace(compressed, model=model, float_model=model, masks=masks), findings, dense, data)
 
 
@@ -100,7 +100,7 @@ def quantize(
     if not settings.int8:
         return compressed
     with device_for(dense, data.spread(2)):
-        model, findings = quantization.to_int8(compressed.float_model, Lessons(data), settings, progress)
+        model, findings = quantization.to_int8(compressed.float_model, Augmenter(data), settings, progress)
     if not compressed.recipe.prunes and all(finding.note for finding in findings.values()):
         raise no_effect("int8", {name: finding.note for name, finding in findings.items()})
     return _with_findings(replace(_without_int8(compressed), model=model), findings, dense, data)

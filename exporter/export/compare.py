@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from sparsegate.engines.onnx_runtime import library
+from sparsegate.parity.data.market import Floats
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.market import Floats
 
 ROWS = 32
 BATCH_SIZES = (1, 2, 13, ROWS)

@@ -16,8 +16,8 @@ from sparsegate.exporter.export.folding import fold_batch_norms
 from sparsegate.exporter.export.recurrent import replace_recurrent
 from sparsegate.exporter.export.tidy import tidy
 from sparsegate.exporter.models.attention import explicit_attention
+from sparsegate.parity.data.market import Floats
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.market import Floats
 
 OPSET = 20
 TRACED_BATCH = 7  # torch treats sizes 0 and 1 as constants

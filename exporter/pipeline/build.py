@@ -24,7 +24,7 @@ from sparsegate.exporter.pipeline.candidate import DENSE, Candidate, check_fits
 from sparsegate.exporter.pipeline.gating import Gating, served_bytes
 from sparsegate.exporter.pipeline.search import search
 from sparsegate.exporter.pipeline.walk_forward import folds_of, walk_forward
-from sparsegate.exporter.pipeline.workshop import Workshop, export_dense
+from sparsegate.exporter.pipeline.workshop import Builder, export_dense
 from sparsegate.exporter.progress import Progress, silent
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.report.html import write_html
@@ -66,7 +66,7 @@ def build(
         if source:
             candidate = Candidate.of_release(Release.open(source), job)
         else:
-            workshop = Workshop(job, job.split, dense_model, store, progress)
+            workshop = Builder(job, job.split, dense_model, store, progress)
             candidate = workshop.make(fixed, job.config.compress) if fixed else search(workshop, chosen.names)
         check_fits(candidate.model, job)
         for name in (MODEL, WEIGHTS):

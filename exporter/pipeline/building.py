@@ -69,7 +69,7 @@ def trial_engine(model: Path, target: str, options: Options) -> Iterator[Engine]
 
 def tensorrt_check(model: Path, options: Options) -> str:
     """What TensorRT's builder says of the graph, on a host that cannot run the plan."""
-    from sparsegate.engines.tensorrt import build_check
+    from sparsegate.engines.gpu.tensorrt import build_check
 
     try:
         return build_check(model, options)

@@ -15,9 +15,9 @@ from sparsegate.engines.release.manifest import MODEL, VERDICT, sha256
 from sparsegate.engines.signature import signature
 from sparsegate.exporter.compress.result import Finding
 from sparsegate.exporter.job import Job
+from sparsegate.parity.data.splits import time_text
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.records import STORED, CandidateRecord, LayerRecord, TimeRange, TrainingRecord
-from sparsegate.parity.splits import time_text
 from sparsegate.parity.verdict import Verdict
 
 RECORD = "making.json"
@@ -26,7 +26,7 @@ DENSE = "none"  # the recipe of the dense model itself
 ROWS_KEY, FEATURES_KEY = "sparsegate.made_from", "sparsegate.features"
 
 
-class Making(BaseModel):
+class Metadata(BaseModel):
     model_config = STORED
 
     recipe: str
@@ -50,7 +50,7 @@ class Making(BaseModel):
 @dataclass(frozen=True)
 class Candidate:
     model: Path
-    making: Making
+    making: Metadata
 
     @cached_property
     def sha256(self) -> str:
@@ -58,7 +58,7 @@ class Candidate:
 
     @classmethod
     def in_folder(cls, folder: Path) -> Self:
-        return cls(folder / MODEL, Making.read(folder))
+        return cls(folder / MODEL, Metadata.read(folder))
 
     @classmethod
     def of_release(cls, release: Release, job: Job) -> Self:
@@ -72,7 +72,7 @@ class Candidate:
         notes = [] if same else [f"The model was compressed from another file than {job.name}."]
         made_from = {part: times for part, times in manifest.time_ranges.items() if part != "gate"}
         history = verdict.model_dump(include={"layers", "training", "candidates"})
-        return cls(release.model, Making(recipe=manifest.recipe, notes=notes, time_ranges=made_from, **history))
+        return cls(release.model, Metadata(recipe=manifest.recipe, notes=notes, time_ranges=made_from, **history))
 
 
 def stamp(model: Path, made_from: TimeRange, features: tuple[str, ...]) -> None:

@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from sparsegate.bench.peers import dense_baseline
-from sparsegate.bench.timing import measure
+from sparsegate.engines.baseline import dense_baseline
 from sparsegate.engines.engine import Engine
 from sparsegate.engines.errors import BadRelease, HostLacks
 from sparsegate.engines.release import probe
 from sparsegate.engines.release.manifest import sha256
+from sparsegate.engines.timing import measure
 from sparsegate.exporter.job import Job
 from sparsegate.exporter.pipeline import provenance
 from sparsegate.exporter.pipeline.building import Targets
 from sparsegate.exporter.pipeline.candidate import DENSE, Candidate
 from sparsegate.exporter.progress import Progress
-from sparsegate.parity.judge import Judge, Judgement, broken
-from sparsegate.parity.ledger import Look
-from sparsegate.parity.market import Floats, Rows
-from sparsegate.parity.paths import OnProgress, run_batched, run_streamed
+from sparsegate.parity.data.market import Floats, Rows
+from sparsegate.parity.gate.judge import Judge, Judgement, broken
+from sparsegate.parity.gate.ledger import Look
+from sparsegate.parity.gate.paths import OnProgress, run_batched, run_streamed
 from sparsegate.parity.records import LatencyRecord
 from sparsegate.parity.verdict import PathResult, Verdict, conclude
 

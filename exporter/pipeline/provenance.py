@@ -8,7 +8,7 @@ from llvmlite.binding import get_host_cpu_name
 
 from sparsegate.engines.cuda import gpu
 from sparsegate.exporter.job import Job
-from sparsegate.parity.splits import time_text
+from sparsegate.parity.data.splits import time_text
 
 LIBRARIES = (
     *("sparsegate", "torch", "numpy", "numba", "llvmlite", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu"),

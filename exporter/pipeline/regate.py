@@ -11,7 +11,7 @@ from sparsegate.engines.release import Release
 from sparsegate.exporter.job import Job
 from sparsegate.exporter.pipeline.build import gate_folder
 from sparsegate.exporter.pipeline.building import build_engines, choose_targets
-from sparsegate.exporter.pipeline.candidate import Candidate, Making, check_fits
+from sparsegate.exporter.pipeline.candidate import Candidate, Metadata, check_fits
 from sparsegate.exporter.pipeline.gating import Gating, served_bytes
 from sparsegate.exporter.pipeline.workshop import export_dense
 from sparsegate.exporter.progress import Progress, silent
@@ -29,7 +29,7 @@ def gate(job: Job, candidate: Path, targets: Sequence[str] = (), progress: Progr
             return _gate_release(job, Release.open(candidate), targets, dense_model, progress)
         notes, chosen = check_fits(candidate, job), choose_targets(targets)
         # A copy, so that the bytes that the ledger names are the bytes that run.
-        copy = Candidate(shutil.copyfile(candidate, Path(scratch) / "candidate.onnx"), Making(recipe="unknown"))
+        copy = Candidate(shutil.copyfile(candidate, Path(scratch) / "candidate.onnx"), Metadata(recipe="unknown"))
         build_engines(copy.model, Path(scratch), chosen, job.options, progress)
         return gate_folder(job, copy, Path(scratch), chosen, dense_model, progress).conclude(chosen, notes)
 

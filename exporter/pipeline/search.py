@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
 
-from sparsegate.bench.timing import measure
 from sparsegate.engines.engine import Engine
 from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.release.manifest import MODEL, WEIGHTS
+from sparsegate.engines.timing import measure
 from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.compress.result import NoEffect
 from sparsegate.exporter.pipeline.building import trial_engine
@@ -19,9 +19,9 @@ from sparsegate.exporter.pipeline.cache import digest
 from sparsegate.exporter.pipeline.candidate import DENSE, Candidate
 from sparsegate.exporter.pipeline.gating import timing_inputs
 from sparsegate.exporter.pipeline.provenance import hardware
-from sparsegate.exporter.pipeline.workshop import Workshop
-from sparsegate.parity.judge import Judge, Judgement
-from sparsegate.parity.paths import run_batched
+from sparsegate.exporter.pipeline.workshop import Builder
+from sparsegate.parity.gate.judge import Judge, Judgement
+from sparsegate.parity.gate.paths import run_batched
 from sparsegate.parity.records import CandidateRecord
 
 FRACTIONS = (0.25, 0.5, 0.75, 0.875, 0.9375)
@@ -87,7 +87,7 @@ def best(outcomes: list[Outcome]) -> Outcome:
     return max((outcome for outcome in level if outcome.size <= smallest * 1.02), key=lambda o: o.judgement.agreement)
 
 
-def search(workshop: Workshop, targets: list[str]) -> Candidate:
+def search(workshop: Builder, targets: list[str]) -> Candidate:
     """The choice is a stage too: timings vary, and a rerun must not bring another file to the gate."""
     job = workshop.job
     market, rows = job.market, job.split.selection
@@ -107,7 +107,7 @@ def search(workshop: Workshop, targets: list[str]) -> Candidate:
 
 
 class Search:
-    def __init__(self, workshop: Workshop, targets: list[str]) -> None:
+    def __init__(self, workshop: Builder, targets: list[str]) -> None:
         self.workshop, self.job = workshop, workshop.job
         job, rows = self.job, self.job.split.selection
         self.deadline = monotonic() + 60 * job.config.build.search_minutes

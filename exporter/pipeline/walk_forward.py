@@ -7,11 +7,11 @@ from sparsegate.engines.release.store import Store
 from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.job import Job
 from sparsegate.exporter.pipeline.building import trial_engine
-from sparsegate.exporter.pipeline.workshop import Workshop
+from sparsegate.exporter.pipeline.workshop import Builder
 from sparsegate.exporter.progress import Progress
-from sparsegate.parity.judge import Judge
-from sparsegate.parity.paths import run_batched
-from sparsegate.parity.splits import Split, rolling
+from sparsegate.parity.data.splits import Split, rolling
+from sparsegate.parity.gate.judge import Judge
+from sparsegate.parity.gate.paths import run_batched
 from sparsegate.parity.verdict import PathResult
 
 
@@ -30,7 +30,7 @@ def walk_forward(
         def report(stage: str, done: float, name: str = name) -> None:
             progress(f"Walk-forward {name}, {stage}", done)
 
-        candidate = Workshop(job, fold, dense_model, store, report).make(recipe, job.config.compress)
+        candidate = Builder(job, fold, dense_model, store, report).make(recipe, job.config.compress)
         onnx_sha256, time_range = sha256(candidate.model), job.market.time_range(fold.gate)
         job.ledger.look(onnx_sha256, time_range)  # a fold shows the gate's rows to one more file
         with trial_engine(candidate.model, target, job.options) as engine:

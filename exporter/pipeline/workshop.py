@@ -20,10 +20,10 @@ from sparsegate.exporter.export.to_onnx import export_onnx
 from sparsegate.exporter.job import Job
 from sparsegate.exporter.models.stored import load_compressed, save_compressed
 from sparsegate.exporter.pipeline.cache import StageCache, digest
-from sparsegate.exporter.pipeline.candidate import DENSE, Candidate, Making, stamp
+from sparsegate.exporter.pipeline.candidate import DENSE, Candidate, Metadata, stamp
 from sparsegate.exporter.pipeline.provenance import libraries
 from sparsegate.exporter.progress import Progress
-from sparsegate.parity.splits import Split
+from sparsegate.parity.data.splits import Split
 
 EXPORT_EXAMPLES = 256
 INT8_KEYS = {"int8", "int8_tolerance", "keep_float", "force_int8"}  # the settings that only the last stage reads
@@ -34,7 +34,7 @@ def export_dense(job: Job, folder: Path) -> Path:
     return folder / MODEL
 
 
-class Workshop:
+class Builder:
     """`dense_model` is the dense model's ONNX file, whose hash stands for its weights and its code alike."""
 
     def __init__(self, job: Job, split: Split, dense_model: Path, store: Store, progress: Progress) -> None:
@@ -62,7 +62,7 @@ class Workshop:
             shutil.copyfile(self.dense_model, folder / MODEL)
             stamp(folder / MODEL, self.made_from, self.job.market.feature_names)
             save_compressed(self.job.dense, {}, folder / WEIGHTS)
-            Making(recipe=DENSE).write(folder)
+            Metadata(recipe=DENSE).write(folder)
 
         return Candidate.in_folder(self.cache.get(digest(self.inputs, DENSE), make))
 
@@ -96,13 +96,13 @@ class Workshop:
         """Always read back from the cache, so that a resumed build and a fresh one go on from the same bytes."""
         folder = self.cache.get(key, lambda folder: _save(stage(), folder))
         model, masks = load_compressed(folder / WEIGHTS, self.job.dense)
-        making = Making.read(folder)
+        making = Metadata.read(folder)
         return Compressed(recipe, model, model, masks, making.layers, making.training, making.recovers, making.findings)
 
 
 def _save(compressed: Compressed, folder: Path) -> None:
     save_compressed(compressed.float_model, compressed.masks, folder / WEIGHTS)
-    Making(
+    Metadata(
         recipe=str(compressed.recipe),
         layers=compressed.layers,
         training=compressed.history,

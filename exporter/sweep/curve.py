@@ -10,9 +10,9 @@ from sparsegate.exporter.job import Job
 from sparsegate.exporter.pipeline.building import trial_engine
 from sparsegate.exporter.progress import Progress
 from sparsegate.exporter.sweep.results import BATCHES, DENSE, Point
-from sparsegate.parity.judge import Judge
-from sparsegate.parity.market import Floats
-from sparsegate.parity.paths import run_batched
+from sparsegate.parity.data.market import Floats
+from sparsegate.parity.gate.judge import Judge
+from sparsegate.parity.gate.paths import run_batched
 from sparsegate.parity.rules import Rules
 
 

@@ -12,7 +12,7 @@ from sparsegate.exporter.sweep.intervals import CONFIDENCE
 from sparsegate.exporter.sweep.regimes import NAMES
 from sparsegate.exporter.sweep.results import Answer
 from sparsegate.exporter.sweep.study import Study
-from sparsegate.parity.market import Rows
+from sparsegate.parity.data.market import Rows
 
 FEWEST_ROWS = 200  # with a label, to train on and to hold out
 

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import maximum_filter1d
 
-from sparsegate.parity.market import Market, Rows
-from sparsegate.parity.splits import purged
+from sparsegate.parity.data.market import Market, Rows
+from sparsegate.parity.data.splits import purged
 
 NAMES = ("calm", "volatile")
 BAR_ROWS = 100  # a single quote says next to nothing about volatility

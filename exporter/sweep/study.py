@@ -14,8 +14,8 @@ from sparsegate.exporter.pipeline.cache import digest
 from sparsegate.exporter.pipeline.provenance import libraries
 from sparsegate.exporter.sweep.fingerprint import own_code, user_modules
 from sparsegate.exporter.sweep.regimes import Regime, apart, regimes
-from sparsegate.parity.labels import Labels
-from sparsegate.parity.market import Market, Rows
+from sparsegate.parity.data.market import Market, Rows
+from sparsegate.parity.trading.labels import Labels
 
 
 @dataclass(frozen=True)

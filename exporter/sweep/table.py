@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from sparsegate.exporter.sweep.intervals import CONFIDENCE
 from sparsegate.exporter.sweep.results import BATCHES, Latency, Point, Sweep
-from sparsegate.parity.judgement import figure
+from sparsegate.parity.gate.results import figure
 from sparsegate.parity.report.markdown import escape
 
 

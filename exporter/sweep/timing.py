@@ -6,8 +6,8 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from sparsegate import engines
-from sparsegate.bench.timing import measure
 from sparsegate.engines.release.manifest import sha256
+from sparsegate.engines.timing import measure
 from sparsegate.exporter.job import Job
 from sparsegate.exporter.pipeline.building import choose_targets, trial_engine
 from sparsegate.exporter.pipeline.cache import digest
@@ -15,8 +15,8 @@ from sparsegate.exporter.pipeline.provenance import hardware, libraries
 from sparsegate.exporter.progress import Progress, silent
 from sparsegate.exporter.sweep.results import BATCHES, Latency, Point, Sweep
 from sparsegate.exporter.sweep.store import Outcome, Store
+from sparsegate.parity.data.market import Floats
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.market import Floats
 
 SECONDS = 1.0  # for each engine at each batch size
 INPUTS = 2048

@@ -10,9 +10,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from sparsegate.parity.data.columns import listed
+from sparsegate.parity.data.market import Floats, Market
+from sparsegate.parity.data.splits import time_text
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.market import Floats, Market
-from sparsegate.parity.splits import time_text
 from sparsegate.parity.user_code import describe_failure, load_callable
 
 CAUSALITY_ROWS = 5000

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsegate.parity.data.levels import fill_empty_levels
+from sparsegate.parity.data.market import Rows
 from sparsegate.parity.data.quotes import Quotes
 from sparsegate.parity.data.settings import DataSettings
 from sparsegate.parity.data.source import Book, Source
 from sparsegate.parity.data.times import NO_TIME
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.market import Rows
 
 BYTES_BESIDE_FEATURES = 100  # a row's time, quotes and indices, at the peak
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsegate.parity.data.market import Rows
 from sparsegate.parity.data.settings import DataSettings
+from sparsegate.parity.data.splits import time_text
 from sparsegate.parity.data.times import NO_TIME
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.market import Rows
-from sparsegate.parity.splits import time_text
 
 NORMALISED = (
     "Normalised prices allow no PnL, so the gate cannot judge on them. It needs each row's time and its real bid "

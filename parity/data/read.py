@@ -10,6 +10,7 @@ from sparsegate.parity.data.columnar import FrameTable
 from sparsegate.parity.data.columns import folded, listed
 from sparsegate.parity.data.files import open_tables
 from sparsegate.parity.data.function import with_function
+from sparsegate.parity.data.market import SIMULATED, Market, Rows, Samples
 from sparsegate.parity.data.passes import Reading
 from sparsegate.parity.data.quotes import arrange
 from sparsegate.parity.data.settings import DataSettings
@@ -17,7 +18,6 @@ from sparsegate.parity.data.shapes import features_come_first
 from sparsegate.parity.data.source import Book, Source
 from sparsegate.parity.data.table import Table
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.market import SIMULATED, Market, Rows, Samples
 
 
 def read_market(settings: DataSettings, root: Path, source: Path | pd.DataFrame | None = None) -> Market:

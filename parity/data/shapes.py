@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from math import prod
 
+from sparsegate.parity.data.market import Market
 from sparsegate.parity.data.settings import DataSettings
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.market import Market
 
 
 def features_come_first(market: Market, settings: DataSettings, input_shape: Sequence[int]) -> bool:

@@ -13,9 +13,9 @@ from sparsegate.parity.data.passes import Reading
 from sparsegate.parity.data.quotes import arrange
 from sparsegate.parity.data.settings import DataSettings
 from sparsegate.parity.data.source import Source
+from sparsegate.parity.data.splits import time_text
 from sparsegate.parity.data.table import Table
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.splits import time_text
 
 SETTLING_KEYS = ("day_first", "time_unit", "decimal")  # a message that asks for one of these is about an ambiguity
 

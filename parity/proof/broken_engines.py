@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsegate.parity.judge import Judge
-from sparsegate.parity.market import Floats, Market, Rows, Samples
-from sparsegate.parity.paths import Model, run_batched
+from sparsegate.parity.data.market import Floats, Market, Rows, Samples
+from sparsegate.parity.gate.judge import Judge
+from sparsegate.parity.gate.paths import Model, run_batched
 from sparsegate.parity.proof.world import RULES, draw_market, logits, one_hot, runs_of_errors, train
 from sparsegate.parity.verdict import PathResult, Verdict, conclude
 

@@ -4,12 +4,12 @@ from collections import defaultdict
 
 import numpy as np
 
-from sparsegate.parity import checks
-from sparsegate.parity.bounds import Errors
-from sparsegate.parity.judge import Judge
-from sparsegate.parity.judgement import Check
-from sparsegate.parity.limits import BLOCKS
-from sparsegate.parity.market import Floats
+from sparsegate.parity.data.market import Floats
+from sparsegate.parity.gate import checks
+from sparsegate.parity.gate.bounds import Errors
+from sparsegate.parity.gate.judge import Judge
+from sparsegate.parity.gate.limits import BLOCKS
+from sparsegate.parity.gate.results import Check
 from sparsegate.parity.proof.world import RULES, SIGNAL, draw_market, logits, one_hot, runs_of_errors, train
 from sparsegate.parity.rules import DecisionSettings, Rules
 

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.signal import lfilter
 
-from sparsegate.parity.market import Floats, Market
+from sparsegate.parity.data.market import Floats, Market
 from sparsegate.parity.rules import DecisionSettings, Rules
 
 SIGNAL = np.array([0.7, -0.5, 0.5], np.float32)  # how the features foretell the next move

@@ -10,10 +10,10 @@ from matplotlib import style, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from sparsegate.parity import checks
-from sparsegate.parity.judgement import Check, Confidence, Series
+from sparsegate.parity.gate import checks
+from sparsegate.parity.gate.results import Check, Confidence, Series
+from sparsegate.parity.gate.timeline import clock
 from sparsegate.parity.records import CandidateRecord, TrainingRecord
-from sparsegate.parity.timeline import clock
 from sparsegate.parity.verdict import Verdict
 
 DENSE, CANDIDATE, LIMIT = "#57606a", "#0969da", "#cf222e"

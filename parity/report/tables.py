@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from string import ascii_lowercase
 from typing import Any
 
-from sparsegate.parity.judgement import Check, Details, Period, Unit, figure
-from sparsegate.parity.timeline import span
+from sparsegate.parity.gate.results import Check, Details, Period, Unit, figure
+from sparsegate.parity.gate.timeline import span
 from sparsegate.parity.verdict import PathResult, Verdict, worst_checks
 
 MEANING = {

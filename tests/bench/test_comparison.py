@@ -11,18 +11,21 @@ from onnx_chains import write_chain
 from onnx_windows import WindowModel
 from small_job import run
 
-from sparsegate.bench import graphs, open_vino, peers, report
+from sparsegate.bench import report
 from sparsegate.bench.compare import compare
-from sparsegate.bench.mlps import write_mlp
+from sparsegate.bench.matrix.mlps import write_mlp
+from sparsegate.bench.peers import graphs, open_vino
+from sparsegate.bench.peers import runtimes as peers
 from sparsegate.bench.results import Cell, Entry
 from sparsegate.bench.roofline import Roofline
-from sparsegate.bench.timing import Timing
 from sparsegate.bench.work import works
 from sparsegate.engines import reference
+from sparsegate.engines.baseline import dense_baseline
 from sparsegate.engines.cpu.chain import Chain
 from sparsegate.engines.cpu.sequence.engine import GraphEngine
 from sparsegate.engines.engine import Options
 from sparsegate.engines.lowering import lower
+from sparsegate.engines.timing import Timing
 
 INPUTS = np.random.default_rng(0).standard_normal((300, 20), np.float32)
 QUICK = ("--seconds", 0.002)
@@ -55,7 +58,7 @@ def test_the_float_graph_has_the_same_weights(tmp_path):
         weight = layer.weight * layer.weight_scale[:, None]
         x = reference.activate(layer.activation, x * layer.input_multiplier @ weight.T + layer.bias)
     assert not graphs.is_quantized(in_float)
-    baseline = peers.dense_baseline(in_float)
+    baseline = dense_baseline(in_float)
     answers = [baseline(INPUTS[:1]), baseline(INPUTS[1:2]), baseline(INPUTS[2:])]
     np.testing.assert_allclose(np.concatenate(answers), x, atol=1e-5)
 

@@ -9,7 +9,7 @@ import typer
 from gpu_chains import chain, features
 
 from sparsegate.bench import gpu
-from sparsegate.bench.gpu_peers import CublasChain
+from sparsegate.bench.peers.cuda_graphs import CublasChain
 from sparsegate.engines import cuda, reference
 
 

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
-from sparsegate.bench import timing
+from sparsegate.engines import timing
 
 INPUTS = np.arange(40, dtype=np.float32).reshape(20, 2)
 

@@ -18,9 +18,9 @@ from sparsegate.engines import cuda
 from sparsegate.engines.cuda import card, stamp
 from sparsegate.engines.engine import Options
 from sparsegate.engines.errors import BadFeatures, HostLacks
+from sparsegate.engines.gpu.resident import mailbox, plan
 from sparsegate.engines.graph import POINTWISE
 from sparsegate.engines.lowering import lower
-from sparsegate.engines.resident import mailbox, plan
 from sparsegate.engines.targets import backend
 
 pytestmark = pytest.mark.gpu
@@ -78,7 +78,7 @@ def test_every_activation(built, target, activation):
 
 @pytest.mark.parametrize("tiling", range(3))
 def test_every_tiling_of_a_float_layer(built, monkeypatch, tiling):
-    from sparsegate.engines.semi_structured import network, tuning
+    from sparsegate.engines.gpu.semi_structured import network, tuning
 
     monkeypatch.setattr(tuning, "TILINGS", (network.TILINGS[tiling], network.TILINGS[0]))
     monkeypatch.setattr(tuning, "_time", lambda layer, x, kernel: kernel.tiling != network.TILINGS[tiling])
@@ -89,7 +89,7 @@ def test_every_tiling_of_a_float_layer(built, monkeypatch, tiling):
 @pytest.mark.parametrize("team", plan.TEAMS)
 @pytest.mark.parametrize("spread", [2, 3])
 def test_packed_weights_on_every_team(built, monkeypatch, team, spread):
-    from sparsegate.engines.resident import compiler
+    from sparsegate.engines.gpu.resident import compiler
 
     monkeypatch.setattr(compiler, "candidates", lambda *model: [plan.lay_out(*model, team, 4, True, spread)])
     engine, layers = built("resident", WIDE)
@@ -175,7 +175,7 @@ def test_device_tensors_and_the_torch_module(built):
 
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
 def test_the_cuda_graph_peer_computes_the_model(built, tmp_path, precision):
-    from sparsegate.bench.gpu_peers import CublasChain, cuda_graph
+    from sparsegate.bench.peers.cuda_graphs import CublasChain, cuda_graph
 
     # In float, since the peer does not quantize its activations.
     (engine, layers), x = built("resident", {"widths": [20, 256, 256, 3], "int8": False}), features(8, 20)

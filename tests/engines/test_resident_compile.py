@@ -8,10 +8,10 @@ from gpu_chains import REFERENCE_WORKLOAD, chain
 
 from sparsegate.engines.cuda import Gpu
 from sparsegate.engines.errors import Unsupported
+from sparsegate.engines.gpu.resident.plan import candidates
 from sparsegate.engines.graph import POINTWISE
-from sparsegate.engines.resident.plan import candidates
 
-compiler = pytest.importorskip("sparsegate.engines.resident.compiler", exc_type=ImportError)
+compiler = pytest.importorskip("sparsegate.engines.gpu.resident.compiler", exc_type=ImportError)
 slow = pytest.mark.slow
 
 CARDS = {

@@ -14,12 +14,13 @@ import pytest
 from gpu_chains import chain, features
 from stand_in_driver import GPU, Driver, PlayedKernel
 
-from sparsegate.engines import reference, resident
+from sparsegate.engines import reference
 from sparsegate.engines.cuda import card
 from sparsegate.engines.engine import Options
 from sparsegate.engines.errors import BadFeatures, HostLacks
-from sparsegate.engines.resident import mailbox
-from sparsegate.engines.resident.plan import candidates
+from sparsegate.engines.gpu import resident
+from sparsegate.engines.gpu.resident import mailbox
+from sparsegate.engines.gpu.resident.plan import candidates
 
 X = features(12, 6)
 

@@ -4,8 +4,8 @@ import interpreted
 import pytest
 from gpu_chains import assert_matches, chain, features
 
+from sparsegate.engines.gpu.resident.plan import TEAMS, lay_out
 from sparsegate.engines.graph import POINTWISE
-from sparsegate.engines.resident.plan import TEAMS, lay_out
 
 pytest.importorskip("triton")
 slow = pytest.mark.slow

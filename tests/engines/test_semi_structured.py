@@ -7,17 +7,18 @@ import pytest
 import torch
 from gpu_chains import REFERENCE_WORKLOAD, assert_matches, chain, features
 
-from sparsegate.engines import reference, semi_structured, torch_sparse
+from sparsegate.engines import reference
 from sparsegate.engines.cuda import with_torch
 from sparsegate.engines.engine import Options
 from sparsegate.engines.errors import BadFeatures, Unsupported
+from sparsegate.engines.gpu import semi_structured, torch_sparse
+from sparsegate.engines.gpu.torch_sparse.module import CompressedLinear, Features, activation_of
 from sparsegate.engines.graph import POINTWISE, Activation
-from sparsegate.engines.torch_sparse_module import CompressedLinear, Features, activation_of
 
 triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
-from sparsegate.engines.semi_structured import kernels, network, tuning  # noqa: E402
+from sparsegate.engines.gpu.semi_structured import kernels, network, tuning  # noqa: E402
 
 slow = pytest.mark.slow
 
@@ -51,7 +52,7 @@ def test_every_kind_of_kernel_matches_the_reference(process, tmp_path, widths, s
 @slow
 @pytest.mark.parametrize("arch", [80, 86, 89, 90])
 def test_the_triton_kernels_compile_for_the_reference_workload(monkeypatch, tmp_path, arch):
-    from sparsegate.engines.resident.compiler import resources
+    from sparsegate.engines.gpu.resident.compiler import resources
 
     built = []
 

@@ -3,9 +3,9 @@
 import onnx_chains
 import pytest
 
-from sparsegate.engines import tensorrt
 from sparsegate.engines.errors import HostLacks, Unsupported
-from sparsegate.engines.tensorrt import evidence
+from sparsegate.engines.gpu import tensorrt
+from sparsegate.engines.gpu.tensorrt import evidence
 
 
 @pytest.fixture

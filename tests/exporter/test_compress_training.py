@@ -8,7 +8,7 @@ from calibration import relative_error, training_data
 from scipy.special import log_softmax, rel_entr, softmax
 
 from sparsegate.exporter.compress import losses, stages
-from sparsegate.exporter.compress.lessons import Course, Lessons
+from sparsegate.exporter.compress.augmentation import Augmenter, TeacherCache
 from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.compress.settings import CompressSettings
 from sparsegate.exporter.compress.soap import Soap
@@ -110,12 +110,12 @@ def test_held_back_rows_are_apart_from_the_training_rows():
 
 
 @pytest.mark.parametrize("room", [0, 1, 3])
-def test_repeated_lessons_keep_their_own_targets_and_the_range_of_the_features(monkeypatch, room):
-    monkeypatch.setattr("sparsegate.exporter.compress.lessons.KEPT_FLOATS", room * 64 * 3)
+def test_repeated_augmenter_keep_their_own_targets_and_the_range_of_the_features(monkeypatch, room):
+    monkeypatch.setattr("sparsegate.exporter.compress.augmentation.KEPT_FLOATS", room * 64 * 3)
     dense, data = MLP.make(), training_data(MLP, transform=np.abs)
-    course, random = Course(Lessons(data), dense, batches=3, seed=0), np.random.default_rng(0)
+    cache, random = TeacherCache(Augmenter(data), dense, batches=3, seed=0), np.random.default_rng(0)
     for _ in range(7):
-        batch = course.draw(64, random)
+        batch = cache.draw(64, random)
         torch.testing.assert_close(batch.targets, dense(batch.inputs))
         assert batch.inputs.min() >= 0
 

@@ -9,9 +9,9 @@ from torch import nn
 from typer import Typer
 from typer.testing import CliRunner
 
-from sparsegate.exporter.commands.init import init
+from sparsegate.exporter.cli.config_template import write_config
+from sparsegate.exporter.cli.init import init
 from sparsegate.exporter.config import read_config
-from sparsegate.exporter.init import write_config
 from sparsegate.exporter.marks import MARK
 from sparsegate.parity.data.read import read_market
 from sparsegate.parity.errors import BadInput

@@ -12,13 +12,13 @@ from small_job import run
 
 from sparsegate.engines import lowering, reference
 from sparsegate.engines.errors import BadRelease
-from sparsegate.exporter.activations import Activations
 from sparsegate.exporter.export.to_onnx import export_onnx
 from sparsegate.exporter.monitor import baselines, compare
+from sparsegate.exporter.monitor.activations import Activations
+from sparsegate.parity.data.market import Samples
+from sparsegate.parity.data.simulate import simulate_book
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.market import Samples
 from sparsegate.parity.rules import DecisionSettings, Rules
-from sparsegate.parity.simulate import simulate_book
 
 RULES = Rules(DecisionSettings(positions=(-1, 0, 1)))
 FEATURES = [f"f_{i:03}" for i in range(32)]

@@ -15,8 +15,8 @@ from sparsegate.exporter.compress.data import TrainingData
 from sparsegate.exporter.compress.masks import sparsity
 from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.compress.settings import CompressSettings
+from sparsegate.parity.data.market import Market, Samples
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.market import Market, Samples
 
 MLP = zoo.FAMILIES["mlp"]
 WEIGHTS = {"0.weight", "4.weight", "8.weight", "12.weight"}

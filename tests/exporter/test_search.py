@@ -8,7 +8,7 @@ from own_model import write_folder
 from sparsegate.engines.release.store import Store
 from sparsegate.exporter.job import Job
 from sparsegate.exporter.pipeline import search
-from sparsegate.exporter.pipeline.workshop import Workshop, export_dense
+from sparsegate.exporter.pipeline.workshop import Builder, export_dense
 from sparsegate.exporter.progress import silent
 
 pytestmark = pytest.mark.slow
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 def workshop(tmp_path, monkeypatch):
     monkeypatch.setattr(search, "TIMING_SECONDS", 0.01)
     job = Job.open(write_folder(tmp_path))
-    return Workshop(job, job.split, export_dense(job, tmp_path), Store(tmp_path / "release"), silent)
+    return Builder(job, job.split, export_dense(job, tmp_path), Store(tmp_path / "release"), silent)
 
 
 @pytest.fixture

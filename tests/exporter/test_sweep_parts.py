@@ -12,7 +12,7 @@ from sparsegate.exporter.sweep.intervals import Interval
 from sparsegate.exporter.sweep.regimes import NAMES, Regime, apart, regimes
 from sparsegate.exporter.sweep.runner import run_trials
 from sparsegate.exporter.sweep.store import Outcome, Store
-from sparsegate.parity.market import Market
+from sparsegate.parity.data.market import Market
 
 
 def test_the_paired_interval_matches_students_sleep_data():

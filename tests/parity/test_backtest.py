@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from gate_cases import market_of
 
-from sparsegate.parity.backtest import Backtest, CostSettings
+from sparsegate.parity.trading.backtest import Backtest, CostSettings
 
 MID = [100.0, 101.0, 100.5, 102.0, 110.0, 109.0, 109.5]
 SPREAD = [0.2, 0.4, 0.2, 0.6, 0.2, 0.2, 0.4]

@@ -7,8 +7,8 @@ from books import assert_holds, book, read
 
 from sparsegate.parity.data.read import samples_of
 from sparsegate.parity.data.settings import DataSettings
+from sparsegate.parity.data.splits import complete_rows
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.splits import complete_rows
 
 
 def numbered(*numbers):

@@ -6,10 +6,10 @@ from gate_cases import judge_of, market_of, named, outputs_for, scattered, spoil
 from scipy.stats import bootstrap
 from sklearn.metrics import cohen_kappa_score, confusion_matrix
 
-from sparsegate.parity import checks
-from sparsegate.parity.bounds import Interval
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.judge import Judge
+from sparsegate.parity.gate import checks
+from sparsegate.parity.gate.bounds import Interval
+from sparsegate.parity.gate.judge import Judge
 from sparsegate.parity.rules import DecisionSettings, Rules
 
 MARKET, POSITIONS = trading()

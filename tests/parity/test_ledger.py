@@ -7,8 +7,8 @@ import pytest
 from gate_cases import judge_of, scattered, spoiled, trading, with_limits
 
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.judge import broken
-from sparsegate.parity.ledger import Ledger, Look
+from sparsegate.parity.gate.judge import broken
+from sparsegate.parity.gate.ledger import Ledger, Look
 
 DAY = (1000, 2000)
 forked = multiprocessing.get_context("fork")

@@ -5,9 +5,9 @@ import pytest
 from gate_cases import THREE_WAY, market_of
 from scipy.special import softmax
 
+from sparsegate.parity.data.market import Samples
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.market import Samples
-from sparsegate.parity.paths import BadOutputs, check_recorded, run_batched, run_streamed
+from sparsegate.parity.gate.paths import BadOutputs, check_recorded, run_batched, run_streamed
 
 MARKET = market_of(np.full(700, 10), segment=(np.arange(700) >= 300).astype(np.int32))
 SAMPLES = Samples(MARKET, np.r_[50:300, 302:700], window=3, shape=(3,))

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from sparsegate.parity import checks
+from sparsegate.parity.gate import checks
 from sparsegate.parity.proof import rates
 from sparsegate.parity.proof.broken_engines import CONTROL, gate_broken_engines
 from sparsegate.parity.verdict import worst_checks

@@ -10,7 +10,7 @@ from gate_cases import path_results, with_limits
 from markdown_it import MarkdownIt
 from rich.console import Console
 
-from sparsegate.parity.judge import broken
+from sparsegate.parity.gate.judge import broken
 from sparsegate.parity.records import CandidateRecord, LatencyRecord, LayerRecord, TrainingRecord
 from sparsegate.parity.report.html import write_html
 from sparsegate.parity.report.junit import write_junit

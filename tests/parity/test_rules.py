@@ -8,7 +8,7 @@ from scipy.special import softmax
 from sklearn.metrics import accuracy_score, f1_score
 
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.judge import Judge
+from sparsegate.parity.gate.judge import Judge
 from sparsegate.parity.rules import DecisionSettings, GateSettings, LabelSettings, Rules
 
 PROBABILITIES = np.array([[0.7, 0.2, 0.1], [0.2, 0.3, 0.5], [0.05, 0.05, 0.9], [0.1, 0.8, 0.1]], np.float32)

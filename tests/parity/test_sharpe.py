@@ -5,9 +5,9 @@ import pytest
 from gate_cases import judge_of, named, outputs_for, trading, with_limits
 from scipy import stats
 
-from sparsegate.parity.checks import SHARPE
+from sparsegate.parity.gate.checks import SHARPE
 from sparsegate.parity.records import Trial
-from sparsegate.parity.sharpe import effective_trials, expected_maximum, probabilistic_sharpe
+from sparsegate.parity.trading.sharpe import effective_trials, expected_maximum, probabilistic_sharpe
 
 MARKET, POSITIONS = trading()
 FREE = replace(MARKET, ask=MARKET.bid)

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 from books import book, read
 
+from sparsegate.parity.data.simulate import HORIZON, simulate_book
+from sparsegate.parity.data.splits import rolling, split
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.simulate import HORIZON, simulate_book
-from sparsegate.parity.splits import rolling, split
 
 BOOK = book(10_000)
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from sparsegate.parity.data.market import Market
 from sparsegate.parity.data.read import read_market
 from sparsegate.parity.data.settings import DataSettings
-from sparsegate.parity.market import Market
 
 LEVEL_ORDER = ["ask_price", "ask_size", "bid_price", "bid_size"]
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from sparsegate.exporter.compress.data import TrainingData
-from sparsegate.parity.market import Market, Samples
+from sparsegate.parity.data.market import Market, Samples
 
 
 def training_data(family, rows=1500, seed=0, labels=None, transform=lambda features: features):

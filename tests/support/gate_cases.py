@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from sparsegate.parity.judge import Judge
-from sparsegate.parity.market import Market
+from sparsegate.parity.data.market import Market
+from sparsegate.parity.gate.judge import Judge
 from sparsegate.parity.proof import world
 from sparsegate.parity.rules import DecisionSettings, GateSettings, Rules
 from sparsegate.parity.verdict import PathResult

@@ -93,7 +93,7 @@ def _concurrent_interpreter():
         return tl.tensor(handle(np.array([value], dtype), kind), kind)
 
     def run_block(plan, block, parameters):
-        from sparsegate.engines.resident.kernel import serve
+        from sparsegate.engines.gpu.resident.kernel import serve
 
         local.block = (block, 0, 0)
         kinds = [tl.int64, tl.int64, tl.int64, tl.int32]
@@ -133,7 +133,7 @@ def semi_structured(layers, kinds, tiling, features):
     import torch
     from triton.runtime import interpreter
 
-    from sparsegate.engines.semi_structured.network import Kernel, Network
+    from sparsegate.engines.gpu.semi_structured.network import Kernel, Network
 
     def dot(self, a, b, sums, *_):
         """The interpreter holds a bfloat16 as its bits, and would multiply those."""

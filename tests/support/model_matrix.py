@@ -10,16 +10,16 @@ import zoo
 
 from sparsegate.engines.engine import Options
 from sparsegate.engines.errors import Unsupported
+from sparsegate.engines.gpu.tensorrt import build_check
 from sparsegate.engines.targets import backend
-from sparsegate.engines.tensorrt import build_check
 from sparsegate.exporter.compress.data import TrainingData
 from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.compress.settings import CompressSettings
 from sparsegate.exporter.compress.stages import compress
 from sparsegate.exporter.export.pattern import check_two_four
 from sparsegate.exporter.export.to_onnx import export_onnx
+from sparsegate.parity.data.market import Market, Samples
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.market import Market, Samples
 
 RECIPES = ("int8", "2:4", "structured:0.5", "structured:0.5+2:4")
 ROWS = 600

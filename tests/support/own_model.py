@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from sparsegate.parity.simulate import HORIZON, simulate_book
+from sparsegate.parity.data.simulate import HORIZON, simulate_book
 from sparsegate.parity.user_code import load_callable
 
 FEATURES = 32

@@ -10,9 +10,10 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from sparsegate.engines import cuda, reference, resident
+from sparsegate.engines import cuda, reference
 from sparsegate.engines.cuda import card, driver, session
 from sparsegate.engines.engine import Options
+from sparsegate.engines.gpu import resident
 
 GPU = cuda.Gpu("stand-in", (8, 0), 4, 100_000)
 INVALID_CONTEXT, NOT_READY, LAUNCH_FAILED = 201, 600, 719

@@ -1,0 +1,1 @@
+"""The benchmark matrix: untrained models of each family and size."""

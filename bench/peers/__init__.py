@@ -1,0 +1,1 @@
+"""The stock runtimes that our engines are timed beside."""

@@ -1,0 +1,79 @@
+"""The `resident` target: a kernel that is launched once, keeps the weights on chip and polls pinned memory."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sparsegate.engines import cuda
+from sparsegate.engines.cuda import stamp
+from sparsegate.engines.engine import Engine, LayerRun, Options
+from sparsegate.engines.gpu.resident.plan import Plan
+from sparsegate.engines.gpu.resident.weights import arrange
+from sparsegate.engines.graph import Linear
+
+if TYPE_CHECKING:
+    from sparsegate.engines.gpu.resident.compiler import Compiled
+
+CUBIN, WEIGHTS = "kernel.cubin", "weights.bin"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """All that a program in any language needs to start the kernel and talk to it. Mailbox words are 64 bits."""
+
+    kernel: str
+    parameters: int
+    blocks: int
+    threads: int
+    shared_memory: int
+    inputs: int
+    outputs: int
+    outbox_words: int
+    mail_words: int
+
+
+def unavailable() -> str | None:
+    return cuda.lacks()
+
+
+def build(model: Path, folder: Path, options: Options) -> None:
+    from sparsegate.engines.lowering import lower
+
+    gpu, graph = cuda.require("triton"), lower(model)
+    layers = graph.chain()
+    from sparsegate.engines.gpu.resident.compiler import fit
+
+    write(folder, gpu, layers, graph.input_shape, fit(layers, gpu))
+
+
+def write(
+    folder: Path, gpu: cuda.Gpu, layers: Sequence[Linear], input_shape: tuple[int, ...], compiled: "Compiled"
+) -> None:
+    plan = compiled.plan
+    (folder / CUBIN).write_bytes(compiled.cubin)
+    arrange(layers, plan).tofile(folder / WEIGHTS)
+    sizes = (plan.inbox.count, plan.outbox.count, plan.outbox.size, plan.mail_words)
+    launch = Launch(compiled.name, compiled.parameters, plan.blocks, plan.threads, compiled.shared_memory, *sizes)
+    runs = [asdict(run) for run in _layer_runs(layers, plan)]
+    stamp.write(
+        folder, gpu, {}, launch=asdict(launch), input_shape=input_shape, registers=compiled.registers, layers=runs
+    )
+
+
+def load(model: Path, folder: Path, options: Options) -> Engine:
+    details = stamp.read(folder, cuda.require(), {})
+    from sparsegate.engines.gpu.resident.engine import ResidentEngine
+    from sparsegate.engines.gpu.resident.launcher import Launcher
+
+    launcher = Launcher(Launch(**details["launch"]), (folder / CUBIN).read_bytes(), (folder / WEIGHTS).read_bytes())
+    runs = [LayerRun(**run) for run in details["layers"]]
+    return ResidentEngine(launcher, tuple(details["input_shape"]), runs, options)
+
+
+def _layer_runs(layers: Sequence[Linear], plan: Plan) -> list[LayerRun]:
+    places = [f"{stage.blocks} blocks of {stage.rows} rows" for stage in plan.spread] + ["block 0"] * len(plan.local)
+    return [
+        LayerRun(layer.name, "int8" if stage.int8 else "fp32", "yes" if stage.tiles > 1 else "no", f"resident, {place}")
+        for layer, stage, place in zip(layers, plan.spread + plan.local, places, strict=True)
+    ]

@@ -1,0 +1,105 @@
+"""The `tensorrt` target: a strongly typed plan that may use sparse weights, for TensorRT 10 and 11."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from importlib import import_module, metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from sparsegate.engines import cuda
+from sparsegate.engines.cuda import card, stamp
+from sparsegate.engines.cuda.batches import graph_sizes
+from sparsegate.engines.engine import Engine, Options
+from sparsegate.engines.errors import HostLacks, Unsupported
+
+PLAN = "model.plan"
+OLDEST_MAJOR = 10
+
+
+def unavailable() -> str | None:
+    if reason := cuda.lacks("tensorrt"):
+        return reason
+    try:
+        version = _libraries()["TensorRT"]
+    except (ImportError, OSError) as error:
+        return f"TensorRT is installed and does not load: {error}"
+    if int(version.split(".")[0]) < OLDEST_MAJOR:
+        return f"TensorRT {version} is installed, and this target needs {OLDEST_MAJOR} or later"
+    return None
+
+
+def build(model: Path, folder: Path, options: Options) -> None:
+    from sparsegate.engines.gpu.tensorrt.evidence import sparsity_lines
+
+    gpu, libraries = cuda.require("tensorrt", "polygraphy"), _libraries()
+    with card.exclusive():  # the builder times kernels
+        log = _run_builder(model, folder / PLAN, options, _timing_cache(gpu, libraries["TensorRT"]), rtx=False)
+    stamp.write(folder, gpu, libraries, sparsity_log=sparsity_lines(log))
+
+
+def load(model: Path, folder: Path, options: Options) -> Engine:
+    details = stamp.read(folder, cuda.require("tensorrt"), _libraries())
+    from sparsegate.engines.gpu.tensorrt.runtime import TensorRTEngine
+
+    return TensorRTEngine(model, (folder / PLAN).read_bytes(), details["sparsity_log"], options)
+
+
+def build_check(model: Path, options: Options | None = None) -> str:
+    """Put the graph through NVIDIA's parser and builder for Ampere, which needs no GPU. The plan is thrown away."""
+    if missing := [name for name in ("tensorrt_rtx", "polygraphy") if find_spec(name) is None]:
+        raise HostLacks(f"the TensorRT build check needs {' and '.join(missing)}, from sparsegate's `build` extra")
+    with tempfile.TemporaryDirectory() as scratch:
+        plan = Path(scratch) / PLAN
+        _run_builder(model, plan, options or Options(), None, rtx=True)
+        size = plan.stat().st_size
+    return (
+        f"TensorRT-RTX {metadata.version('tensorrt_rtx')} built the graph for sm_80 ({size / 1e6:.2f} MB). "
+        "That plan has not run, is not released, and shows nothing about sparse kernels."
+    )
+
+
+def _libraries() -> dict[str, str]:
+    return {"TensorRT": import_module("tensorrt").__version__}
+
+
+def _timing_cache(gpu: cuda.Gpu, version: str) -> Path | None:
+    """One file for each card and version, as TensorRT refuses the timings of any other."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sparsegate"
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        return None
+    return folder / re.sub(r"[^\w.]+", "-", f"tensorrt {version} {gpu.name} {gpu.multiprocessors}.timings")
+
+
+def _run_builder(model: Path, plan: Path, options: Options, timing_cache: Path | None, rtx: bool) -> str:
+    """Write the plan, and return the builder's log."""
+    request = {
+        "model": str(model),
+        "plan": str(plan),
+        "batch_sizes": graph_sizes(options),
+        "timing_cache": timing_cache and str(timing_cache),
+    }
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", f"{__name__}.builder", json.dumps(request)],
+        env=os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": str(int(rtx))},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+    )
+    if done.returncode == 0:
+        return done.stdout
+    lines = re.findall(r"^\[[E!]\] (.*)", done.stdout, re.MULTILINE)
+    summaries = [line for line in lines if line.startswith("In node")]  # the parser's, which name the node
+    errors = "; ".join(list(dict.fromkeys(summaries or lines))[:3])
+    # TensorRT's own refusals end in Polygraphy's exception. Anything else is a broken installation, or a crash.
+    if "PolygraphyException" in done.stdout and not re.search(r"CUDA init|could not be imported", errors):
+        raise Unsupported(f"TensorRT rejects {model.name}: {errors}")
+    last_line = done.stdout.strip().rpartition("\n")[2]
+    raise HostLacks(f"TensorRT's builder stopped with status {done.returncode}: {errors or last_line}")

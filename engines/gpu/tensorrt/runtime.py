@@ -1,0 +1,105 @@
+"""Serve a plan: pinned buffers, and one CUDA graph for each profile that copies in, runs and copies out."""
+
+import json
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorrt as trt
+
+from sparsegate.engines.cuda import batches, card
+from sparsegate.engines.cuda.session import Session, current
+from sparsegate.engines.engine import Engine, Floats, LayerRun, Options
+from sparsegate.engines.errors import HostLacks
+from sparsegate.engines.gpu.tensorrt import evidence
+from sparsegate.engines.signature import signature
+
+LOGGER = trt.Logger(trt.Logger.ERROR)  # TensorRT keeps the first logger that it sees, so it must outlive every engine
+
+
+class TensorRTEngine(Engine):
+    target = "tensorrt"
+
+    def __init__(self, model: Path, plan: bytes, sparsity_log: list[str], options: Options) -> None:
+        self.options, self._model, self._sparsity_log = options, model, sparsity_log
+        self.input_shape, self.outputs = signature(model)
+        self._sizes = batches.graph_sizes(options)
+        with card.exclusive(), current():
+            self._session = Session()
+            self._objects: list[Any] = [trt.Runtime(LOGGER)]  # the runtime, the engine, then a context for each size
+            self._free = weakref.finalize(self, _free, self._session, self._objects)
+            self._objects.append(_made(self._objects[0].deserialize_cuda_engine(plan), "read the plan"))
+            engine = self._objects[1]
+            names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+            self._names = sorted(names, key=lambda name: engine.get_tensor_mode(name) != trt.TensorIOMode.INPUT)
+            self._host = [
+                self._session.pinned((self._sizes[-1], *shape), np.float32)
+                for shape in (self.input_shape, (self.outputs,))
+            ]
+            self._device = [self._session.allocate(buffer.nbytes) for buffer in self._host]
+            self._graphs = {size: self._capture(profile, size) for profile, size in enumerate(self._sizes)}
+
+    def _capture(self, profile: int, size: int) -> int:
+        session = self._session
+        context = _made(self._objects[1].create_execution_context(), "create a context")
+        self._objects.append(context)
+        _made(context.set_optimization_profile_async(profile, session.stream), f"select profile {profile}")
+        _made(context.set_input_shape(self._names[0], (size, *self.input_shape)), f"take a batch of {size}")
+        for name, pointer in zip(self._names, self._device, strict=True):
+            _made(context.set_tensor_address(name, pointer), f"bind '{name}'")
+
+        def enqueue() -> None:
+            session.copy_in(self._device[0], self._host[0][:size])
+            _made(context.execute_async_v3(session.stream), f"run a batch of {size}")
+            session.copy_out(self._host[1][:size], self._device[1])
+
+        enqueue()  # the first run after a change of shape does set-up work, which a graph cannot hold
+        session.synchronize()
+        return session.capture(enqueue)
+
+    def run(self, features: Floats, out: Floats) -> None:
+        with card.exclusive(), current():
+            self._check_open()
+            for rows, size in batches.pieces(len(features), self._sizes):
+                count = rows.stop - rows.start
+                self._host[0][:count] = features[rows]
+                self._session.replay(self._graphs[size])
+                self._session.synchronize()
+                out[rows] = self._host[1][:count]
+
+    def layers(self) -> list[LayerRun]:
+        profiles = {}
+        with card.lock, current():
+            self._check_open()
+            for size, context in zip(self._sizes, self._objects[2:], strict=True):
+                inspector = self._objects[1].create_engine_inspector()
+                inspector.execution_context = context
+                account = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
+                profiles[size] = json.loads(account, strict=False).get("Layers", [])
+        return evidence.layer_runs(evidence.weighted_nodes(self._model), profiles, self._sparsity_log)
+
+    def path_sizes(self) -> tuple[int, ...]:
+        return batches.path_sizes(self._sizes)
+
+    def close(self) -> None:
+        self._free()
+
+    def _check_open(self) -> None:
+        if not self._free.alive:
+            raise ValueError("the tensorrt engine is closed")
+
+
+def _made(result: Any, action: str) -> Any:
+    """TensorRT reports a failure by returning None or False."""
+    if result is None or result is False:
+        raise HostLacks(f"TensorRT could not {action}: its log is on standard error")
+    return result
+
+
+def _free(session: Session, objects: list[Any]) -> None:
+    with card.exclusive(), current():
+        session.synchronize()
+        while objects:
+            objects.pop()  # contexts go before their engine, and the engine before its runtime
+        session.close()

@@ -1,0 +1,29 @@
+"""The `torch-sparse` target: the compressed model as a torch module on semi-structured tensors."""
+
+from pathlib import Path
+
+from sparsegate.engines.cuda import stamp, with_torch
+from sparsegate.engines.engine import Engine, Options
+from sparsegate.engines.errors import Unsupported
+
+
+def unavailable() -> str | None:
+    return with_torch.lacks()
+
+
+def build(model: Path, folder: Path, options: Options) -> None:
+    """The module is made from the ONNX file at each load."""
+    from sparsegate.engines.lowering import lower
+
+    if not any(layer.is_two_four for layer in lower(model).chain()):
+        raise Unsupported("no layer is 2:4, so the module would hold no semi-structured tensor")
+    stamp.write(folder, with_torch.require(), {})
+
+
+def load(model: Path, folder: Path, options: Options) -> Engine:
+    from sparsegate.engines.lowering import lower
+
+    stamp.read(folder, with_torch.require(), {})
+    from sparsegate.engines.gpu.torch_sparse.module import TorchSparseEngine
+
+    return TorchSparseEngine(lower(model), options)

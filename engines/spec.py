@@ -1,0 +1,47 @@
+"""All that an engine is built from, whatever its target."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from sparsegate.engines.engine import Options
+from sparsegate.engines.tiers import MAIN, Tier
+
+
+@dataclass(frozen=True)
+class DecisionRule:
+    """A built-in rule of `[decision]`: classes with their `positions`, or a score with its `entry`."""
+
+    positions: tuple[float, ...] | None = None
+    outputs: str | None = None  # "logits" or "probabilities"
+    min_confidence: tuple[float, ...] | None = None  # one for each class
+    entry: float | None = None
+    exit: float | None = None
+    score_output: int | None = None
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    tiers: tuple[Tier, ...]
+    options: Options = field(default_factory=Options)
+    feature_names: tuple[str, ...] = ()  # of one row
+    rule: DecisionRule | None = None  # None where the rule is the user's own function
+
+    @classmethod
+    def of(cls, model: Path, options: Options) -> Self:
+        """One model that answers every sample."""
+        return cls((Tier(MAIN, model),), options)
+
+    @cached_property
+    def identity(self) -> str:
+        """A SHA-256 that two engines share only if they have the same models, ranges, features and rule."""
+        tiers = [
+            (hashlib.sha256(tier.model.read_bytes()).hexdigest(), tier.proven_range and asdict(tier.proven_range))
+            for tier in self.tiers
+        ]
+        layout = self.options.window, self.options.features_first
+        parts = tiers, layout, self.feature_names, self.rule and asdict(self.rule)
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

@@ -1,1 +1,0 @@
-"""What `sparsegate bench` times: a release, or a matrix of untrained models."""

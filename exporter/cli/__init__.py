@@ -1,0 +1,57 @@
+"""The command line, and the exit code for each kind of failure."""
+
+import errno
+import sys
+import traceback
+
+from typer import Typer
+
+from sparsegate.engines.errors import BadFeatures, BadRelease, HostLacks, Refused, Unsupported
+from sparsegate.exporter.cli import bench, build, gate, init, monitor, releases, sweep
+from sparsegate.exporter.cli.terminal import errors
+from sparsegate.parity.errors import BadInput
+
+REFUSED, BAD_INPUT, HOST_LACKS, INTERNAL = 1, 2, 3, 4
+HOST_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM, errno.EIO)
+
+app = Typer(
+    help="Compress a trading model, and release an engine only if it trades like the dense one.",
+    epilog="Exit codes: 0 released or passed, 1 refused, 2 bad input, 3 this host lacks something, 4 internal error.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    *(init.init, build.build, gate.gate, releases.verify, releases.rollback),
+    *(monitor.monitor, bench.bench, sweep.sweep, build.demo),
+):
+    app.command()(command)
+
+
+def explain(error: Exception) -> tuple[int, str]:
+    match error:
+        case Refused():
+            return REFUSED, f"Refused: {error}"
+        case BadInput() | BadRelease() | BadFeatures() | Unsupported():
+            return BAD_INPUT, f"Error: {error}"
+        case HostLacks():
+            return HOST_LACKS, f"Error: {error}"
+        case ModuleNotFoundError(name=str(name)) if not name.startswith("sparsegate"):
+            return HOST_LACKS, f"Error: {name} is not installed. Install sparsegate with its 'build' or 'gpu' extra"
+        case MemoryError():
+            return HOST_LACKS, "Error: this host ran out of memory"
+        case OSError() if error.errno in HOST_ERRNOS:
+            return HOST_LACKS, f"Error: {error}"
+        case OSError() if error.filename:
+            return BAD_INPUT, f"Error: {error.filename}: {error.strerror}"
+    return INTERNAL, "".join(traceback.format_exception(error)) + "This is a fault in sparsegate, not in your files."
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="sparsegate")
+    except Exception as error:
+        code, message = explain(error)
+        errors.print(message, soft_wrap=True)
+        sys.exit(code)

@@ -1,0 +1,55 @@
+"""`sparsegate monitor`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from sparsegate.parity.drift.compare import DriftReport
+
+
+def monitor(
+    release: Annotated[Path, typer.Argument(help="The output folder, or one release's own folder.")],
+    data: Annotated[Path, typer.Option(help="New market data: a file, a folder or a pattern.")],
+    model: Annotated[Path | None, typer.Option(help="The dense checkpoint, to measure agreement with it.")] = None,
+    config: Annotated[Path | None, typer.Option(help="The build's config, where it names your own code.")] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print the report as JSON, and nothing else.")] = False,
+) -> None:
+    """Compare new market data with a release's baselines. The exit code is 1 if there is an alert."""
+    from sparsegate.exporter.monitor import monitor_release
+
+    report = monitor_release(release, data, model, config)
+    if json:
+        typer.echo(report.model_dump_json(indent=2))
+    else:
+        _show(report)
+    if report.alerts:
+        raise typer.Exit(1)
+
+
+def _show(report: "DriftReport") -> None:
+    from rich.table import Column, Table
+
+    from sparsegate.exporter.cli.terminal import console, say
+
+    numbers = (Column(name, justify="right", no_wrap=True) for name in ("Baseline", "New", "Normal", "Latest"))
+    table = Table(Column("Measure", overflow="fold"), *numbers, Column("", no_wrap=True), box=None, pad_edge=False)
+    for measure in report.measures:
+        table.add_row(
+            measure.name,
+            "" if measure.baseline is None else f"{measure.baseline:.3f}",
+            f"{measure.overall.value:.3f}",
+            measure.overall.limits(3),
+            f"{measure.latest.value:.3f}",
+            "ALERT" if measure.alert else "",
+            style="red" if measure.alert else None,
+        )
+    say(f"{report.source}: {report.rows:,} rows, from {report.time_range[0]} to {report.time_range[1]}")
+    console.print(table)
+    for line in [*(f"{kind.capitalize()}: {count:,}" for kind, count in report.counts.items()), *report.notes]:
+        say(line)
+    for alert in report.alerts:
+        say(f"ALERT {alert}", "bold red")
+    if not report.alerts:
+        say("No alerts.", "bold green")

@@ -1,0 +1,112 @@
+"""What a model sees and does, measured on blocks of consecutive rows: the baselines, and new data alike."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from sparsegate.parity.data.market import Floats, Samples
+
+FORMAT_VERSION = 1
+BLOCKS = 32
+BLOCK_ROWS = (200, 5000)
+BLOCK_SAMPLES = (32, 128)
+VALUES_IN_A_BLOCK = 1 << 17  # bounds the cost for window models, whose samples are large
+FARTHEST_Z = 10  # so that one wild value, or a feature that was constant, cannot carry a mean
+
+Key = tuple[str, str]  # a kind of measure, and the layer or decision that it is about
+
+
+@dataclass(frozen=True)
+class Observer:
+    """The model, as far as drift needs it."""
+
+    run: Callable[[Floats], tuple[Floats, dict[Key, float]]]  # the outputs, and the measures of each layer
+    decide: Callable[[Floats], NDArray[Any]]
+    probabilities: Callable[[Floats], NDArray[Any] | None]
+
+
+class Scale(BaseModel):
+    """What makes two sets of blocks comparable."""
+
+    block_rows: int
+    block_samples: int  # of each block's rows, go through the model
+    feature_means: list[float]
+    feature_deviations: list[float]
+
+
+class Series(BaseModel):
+    kind: str
+    subject: str
+    values: list[float]  # one for each block, oldest first
+
+
+class Baselines(BaseModel):
+    format_version: int = FORMAT_VERSION
+    rows: int
+    scale: Scale
+    series: list[Series]
+    feature_shifts: list[list[float]]  # (blocks, features): each mean, in standard deviations
+
+
+@dataclass(frozen=True)
+class Block:
+    samples: Samples
+    measures: dict[Key, float]
+    positions: NDArray[Any]
+    feature_shifts: NDArray[np.float64]
+    frozen: NDArray[np.bool_]  # the features that kept one value, and did not in the baseline
+
+
+def record(samples: Samples, observer: Observer) -> Baselines:
+    features = samples.market.features[samples.rows[:: max(len(samples) // 20_000, 1)]].astype(np.float64)
+    scale = Scale(
+        block_rows=min(int(np.clip(len(samples) // BLOCKS, *BLOCK_ROWS)), len(samples)),
+        block_samples=int(np.clip(VALUES_IN_A_BLOCK // prod(samples.shape), *BLOCK_SAMPLES)),
+        feature_means=features.mean(0).tolist(),
+        feature_deviations=(features.std(0) * (np.ptp(features, axis=0) > 0)).tolist(),
+    )
+    blocks = observe(samples, scale, observer)
+    series = [
+        Series(kind=kind, subject=subject, values=[round(block.measures[kind, subject], 6) for block in blocks])
+        for kind, subject in blocks[0].measures
+    ]
+    shifts = [block.feature_shifts.round(3).tolist() for block in blocks]
+    return Baselines(rows=len(samples), scale=scale, series=series, feature_shifts=shifts)
+
+
+def observe(samples: Samples, scale: Scale, observer: Observer) -> list[Block]:
+    """Evenly spaced blocks, in time order across symbols. The last ends at the newest row."""
+    rows = samples.rows[np.argsort(samples.market.times[samples.rows], kind="stable")]
+    length = min(scale.block_rows, len(rows))
+    starts = np.linspace(len(rows) - length, 0, min(round(len(rows) / length), BLOCKS)).astype(np.int64)[::-1]
+    return [_block(replace(samples, rows=np.sort(rows[start : start + length])), scale, observer) for start in starts]
+
+
+def _block(whole: Samples, scale: Scale, observer: Observer) -> Block:
+    features, deviations = whole.market.features[whole.rows], np.array(scale.feature_deviations)
+    z = ((features - np.array(scale.feature_means)) / np.maximum(deviations, 1e-9)).clip(-FARTHEST_Z, FARTHEST_Z)
+    frozen = (np.ptp(features, axis=0) == 0) & (deviations > 0)
+    spread = np.median(z.std(0)[deviations > 0]) if deviations.any() else 1
+
+    chosen = np.linspace(0, len(whole) - 1, min(scale.block_samples, len(whole))).astype(np.int64)
+    samples = replace(whole, rows=whole.rows[chosen])
+    outputs, layers = observer.run(samples[:])
+    measures = {
+        ("feature spread", ""): float(np.log2(max(spread, 1e-3))),
+        ("frozen features", ""): float(frozen.sum()),
+        **layers,
+        ("non-finite outputs", ""): float(1 - np.isfinite(outputs).all(1).mean()),
+    }
+    outputs = np.nan_to_num(outputs, posinf=0, neginf=0)
+    if (chances := observer.probabilities(outputs)) is not None:
+        entropy = -(chances * np.log(np.maximum(chances, 1e-12))).sum(1).mean()
+        measures["entropy", ""] = float(entropy / np.log(chances.shape[1]))
+    positions = observer.decide(outputs)
+    for side, name in enumerate(("short", "flat", "long"), -1):
+        measures["decisions", name] = float(np.mean(np.sign(positions) == side))
+    return Block(samples, measures, positions, z.mean(0), frozen)

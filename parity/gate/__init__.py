@@ -1,0 +1,1 @@
+"""The checks that a candidate must pass, their bounds, and the ledger of looks."""

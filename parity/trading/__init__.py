@@ -1,0 +1,1 @@
+"""From outputs to positions, PnL and labels."""

@@ -1,0 +1,116 @@
+"""From a model's outputs to positions: `[decision]` in the config."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, model_validator
+
+from sparsegate.parity.data.market import Floats
+from sparsegate.parity.errors import BadInput
+from sparsegate.parity.section import Section
+from sparsegate.parity.user_code import describe_failure
+
+Positions = NDArray[np.float64]
+Probability = Annotated[float, Field(ge=0, lt=1)]
+
+
+class DecisionSettings(Section):
+    positions: tuple[float, ...] | None = Field(default=None, min_length=2)
+    outputs: Literal["logits", "probabilities"] | None = None
+    min_confidence: Probability | tuple[Probability, ...] | None = None
+    entry: float | None = Field(default=None, ge=0)
+    exit: float | None = None
+    score_output: int | None = Field(default=None, ge=0)
+    function: str | None = None
+
+    @property
+    def leave(self) -> float:
+        """The exit threshold in force."""
+        return (self.entry or 0.0) if self.exit is None else self.exit
+
+    @model_validator(mode="after")
+    def _one_whole_rule(self) -> Self:
+        if [self.positions, self.entry, self.function].count(None) != 2:
+            raise ValueError("set exactly one of positions (for classes), entry (for a score) and function")
+        if self.entry is None and (self.exit is not None or self.score_output is not None):
+            raise ValueError("exit and score_output belong to a score, so they need entry")
+        if self.entry is not None and self.exit is not None and abs(self.exit) > self.entry:
+            raise ValueError(f"exit = {self.exit} must lie between -entry and entry, which is {self.entry}")
+        if self.min_confidence is None:
+            return self
+        if self.positions is None:
+            raise ValueError("min_confidence belongs to classes, so it needs positions")
+        if self.outputs is None:
+            raise ValueError('min_confidence needs outputs = "logits" or outputs = "probabilities"')
+        if isinstance(self.min_confidence, tuple) and len(self.min_confidence) != len(self.positions):
+            raise ValueError(f"min_confidence needs one number, or one for each of the {len(self.positions)} classes")
+        return self
+
+
+def softmax(logits: Floats) -> Floats:
+    powers: Floats = np.exp(logits - logits.max(1, keepdims=True))
+    powers /= powers.sum(1, keepdims=True)
+    return powers
+
+
+def are_probabilities(outputs: Floats) -> bool:
+    """Allows for the rounding of half precision."""
+    in_range = bool(((outputs >= 0) & (outputs <= 1.001)).all())
+    return in_range and (outputs.shape[1] == 1 or bool((abs(outputs.sum(1) - 1) < 0.01).all()))
+
+
+def class_scores(outputs: Floats, rule: DecisionSettings) -> Floats:
+    """One column for each class. A binary model's single output stands for its second class."""
+    width = outputs.shape[1]
+    if rule.positions is None or width == len(rule.positions):
+        return outputs
+    if (width, len(rule.positions)) != (1, 2):
+        hint = "For a score, set entry in its place." if width == 1 else "Give one position for each class."
+        raise BadInput(f"[decision] positions has {len(rule.positions)} entries, and the model gives {width}. {hint}")
+    if rule.outputs is None:
+        raise BadInput('[decision] one output for two classes needs outputs = "logits" or outputs = "probabilities"')
+    return np.hstack([1 - outputs if rule.outputs == "probabilities" else np.zeros_like(outputs), outputs])
+
+
+def score_of(outputs: Floats, rule: DecisionSettings) -> Floats:
+    width = outputs.shape[1]
+    if (rule.score_output is None and width > 1) or (rule.score_output or 0) >= width:
+        raise BadInput(f"[decision] score_output must say which of the model's outputs is the score: 0 to {width - 1}")
+    return outputs[:, rule.score_output or 0]
+
+
+def by_thresholds(score: Floats, entry: float, leave: float, starts: NDArray[np.bool_]) -> Positions:
+    """Long from a score above `entry` until it falls to `leave`. Short is the mirror image."""
+
+    def held(signed: Floats) -> NDArray[np.bool_]:
+        enters = signed > entry
+        settled = enters | (signed <= leave) | starts
+        state: NDArray[np.bool_] = enters[settled][np.cumsum(settled) - 1]
+        return state
+
+    return held(score).astype(np.float64) - held(-score)
+
+
+def by_function(
+    function: Callable[..., Any], spec: str, root: Path, outputs: Floats, starts: NDArray[np.bool_]
+) -> Positions:
+    """Call the user's function once for each unbroken stretch, on a copy that it may change."""
+    positions = np.empty(len(outputs))
+    for start, stop in pairwise([*np.flatnonzero(starts), len(outputs)]):
+        try:
+            answer = np.asarray(function(outputs[start:stop].copy()), np.float64)
+        except (Exception, SystemExit) as error:
+            raise BadInput(f"[decision] function {spec} failed: {describe_failure(error, root)}") from error
+        if answer.shape not in ((stop - start,), (stop - start, 1)):
+            raise BadInput(
+                f"[decision] function {spec} must return one position for each row. "
+                f"For outputs of shape {outputs[start:stop].shape} it returned shape {answer.shape}"
+            )
+        if not np.isfinite(answer).all():
+            raise BadInput(f"[decision] function {spec} returned a position that is not finite. Return 0 for flat")
+        positions[start:stop] = answer.ravel()
+    return positions
