@@ -30,6 +30,7 @@ class Market:
     counts: dict[str, int] = field(default_factory=dict)  # irregular rows by kind, for the report
     simulated: bool = False
     notes: tuple[str, ...] = ()  # what the verdict should say about the data
+    zone: str = "UTC"  # the data's own time zone, in which times are shown and days are counted
 
     def __len__(self) -> int:
         return len(self.times)
