@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from sparsegate.engines.engine import Options
+from sparsegate.engines.engine import Floats, Options
 from sparsegate.engines.tiers import MAIN, Tier
 
 
@@ -29,6 +29,9 @@ class EngineSpec:
     options: Options = field(default_factory=Options)
     feature_names: tuple[str, ...] = ()  # of one row
     rule: DecisionRule | None = None  # None where the rule is the user's own function
+    # Samples, (count, *input_shape), that a `cpu` library replays when it is opened. Seeded ones stand in for None.
+    self_test: Floats | None = field(default=None, compare=False, repr=False)
+    this_host_only: bool = False  # a trial engine: compile for one instruction set, which gives the same bits sooner
 
     @classmethod
     def of(cls, model: Path, options: Options) -> Self:
