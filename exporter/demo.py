@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from sparsegate.exporter.job import DEMO_CLASS
+from sparsegate.exporter.preflight import DEMO_CLASS
 from sparsegate.exporter.progress import Progress, silent
 from sparsegate.parity.data.market import SIMULATED
 from sparsegate.parity.data.simulate import HORIZON, simulate_book

@@ -12,6 +12,7 @@ from torch import nn
 
 from sparsegate.engines.engine import Options
 from sparsegate.engines.release.manifest import sha256
+from sparsegate.exporter import preflight
 from sparsegate.exporter.compress.data import TrainingData
 from sparsegate.exporter.config import Config, read_config
 from sparsegate.exporter.models.load import load_model
@@ -21,12 +22,10 @@ from sparsegate.parity.data.read import read_market, samples_of
 from sparsegate.parity.data.splits import Split, complete_rows, split
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.gate.ledger import Ledger
-from sparsegate.parity.gate.paths import check_recorded, run_batched
+from sparsegate.parity.gate.paths import run_batched
 from sparsegate.parity.rules import Rules
-from sparsegate.parity.trading.decisions import are_probabilities
 
 LEDGER = "sparsegate.ledger"  # one for the folder, so that renaming a config does not reset it
-DEMO_CLASS = "sparsegate.exporter.demo:DemoModel"
 DENSE_BATCH = 256
 
 
@@ -59,25 +58,14 @@ class Job:
 
     def __post_init__(self) -> None:
         config, data = self.config, self.config.data
-        if self.market.simulated and config.model.class_ != DEMO_CLASS:
-            raise BadInput(f"{self.market.source} is simulated, and only the demo's model is gated on simulated data")
+        preflight.check_simulated(config, self.market)
         self.split = split(self.market, data.window, data.horizon, data.trained_until)
         self.rules = Rules(config.decision, config.costs, config.labels, config.gate, self.root, data.horizon)
         samples = self.samples(complete_rows(self.market, data.window))
         sizes = tuple(sorted({*Options().batch_sizes, config.build.optimize_for.batch}))
         self.options = Options(sizes, data.window, samples.features_first)
-        self.notes = [check_recorded(self.run_dense, samples, self.rules), *self.split.notes]
-        flat = sum(size > 1 for size in samples.shape) == 1
-        if flat and data.window > 1 and len(self.market.feature_names) > 1 and not data.layout:
-            self.notes.append(
-                "A sample is the window's rows end to end, oldest first. [data] layout sets another order."
-            )
-        if self.market.simulated:
-            self.notes.insert(0, "The data is simulated, so this result says nothing about any real market.")
-        # A rule that does not fit the model is reported now, and not after the compression.
-        first = self.dense_outputs(self.split.calibration[:DENSE_BATCH])
-        self.rules.check(first)
-        self.outputs, self.gives_probabilities = first.shape[1], first.shape[1] > 1 and are_probabilities(first)
+        found = preflight.check(config, self.rules, self.run_dense, samples, self.split)
+        self.notes, self.outputs, self.gives_probabilities = found.notes, found.outputs, found.gives_probabilities
 
     @property
     def name(self) -> str:
