@@ -3,12 +3,13 @@
 import errno
 import sys
 import traceback
+from typing import Annotated
 
-from typer import Typer
+from typer import Exit, Option, Typer
 
 from sparsegate.engines.errors import BadFeatures, BadRelease, HostLacks, Refused, Unsupported
 from sparsegate.exporter.cli import bench, build, gate, init, monitor, releases, sweep
-from sparsegate.exporter.cli.terminal import errors
+from sparsegate.exporter.cli.terminal import errors, say
 from sparsegate.parity.errors import BadInput
 
 REFUSED, BAD_INPUT, HOST_LACKS, INTERNAL = 1, 2, 3, 4
@@ -27,6 +28,21 @@ for command in (
     *(monitor.monitor, bench.bench, sweep.sweep, build.demo),
 ):
     app.command()(command)
+
+
+def show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        say(f"sparsegate {version('sparsegate')}")
+        raise Exit
+
+
+@app.callback()
+def common_options(
+    _: Annotated[bool, Option("--version", callback=show_version, is_eager=True, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 def explain(error: Exception) -> tuple[int, str]:

@@ -1,5 +1,6 @@
 """`sparsegate verify` and `sparsegate rollback`. Both work on a plain install."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +8,11 @@ from typer import Argument, Option
 
 from sparsegate.exporter.cli.options import ReleaseFolder
 from sparsegate.exporter.cli.terminal import console, say
+
+OLDER_RULES = (
+    "It was gated by older rules, on the gate rows alone. It has no proven range and no dense tier, "
+    "so it may be wrong on unusual rows, such as the open's."
+)
 
 
 def verify(release: ReleaseFolder = Path("release")) -> None:
@@ -21,6 +27,10 @@ def verify(release: ReleaseFolder = Path("release")) -> None:
     show(Verdict.read(opened.folder / VERDICT), console)
     say(f"\n{opened.folder}: all {len(manifest.files) + 1} files are as they were gated.", "bold green")
     say(f"Made {manifest.created}. Engines: {', '.join(manifest.targets)}. The default is {manifest.default_target}.")
+    if manifest.format_version == 1:
+        say(OLDER_RULES, "yellow")
+        out = opened.folder.parents[1] if opened.folder.parent.name == "releases" else Path("release")
+        say(f"Build it again from its checkpoint with: sparsegate build CKPT --out {shlex.quote(str(out))}")
 
 
 def rollback(

@@ -49,7 +49,7 @@ def test_a_change_to_any_file_is_refused(project):
 
 @pytest.mark.parametrize(
     ("fields", "words"),
-    [({"status": "inconclusive"}, "did not pass"), ({"format_version": 2}, "upgrade"), ({"targets": []}, "no gated")],
+    [({"status": "inconclusive"}, "did not pass"), ({"format_version": 99}, "upgrade"), ({"targets": []}, "no gated")],
 )
 def test_an_ungated_or_newer_release_is_refused(project, fields, words):
     reseal(project.current, **fields)
