@@ -1,6 +1,7 @@
 """The calibration rows, as compression draws on them."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from sparsegate.exporter.compress.regimes import Regimes
 from sparsegate.parity.data.market import Samples
 
 
@@ -31,8 +33,12 @@ class TrainingData:
     labels: NDArray[Any] | None = None  # one for each sample
     initial: nn.Module | None = None  # the dense model as its training began, for a lottery to rewind to
 
+    @cached_property
+    def regimes(self) -> Regimes:
+        return Regimes(self.samples)
+
     def draw(self, count: int, random: np.random.Generator) -> Batch:
-        return self.batch(random.integers(len(self.samples), size=count))
+        return self.batch(self.regimes.mixed(count, random, recent=False))
 
     def batch(self, which: NDArray[np.int64]) -> Batch:
         labels = None if self.labels is None else torch.as_tensor(self.labels[which], dtype=torch.float32)
@@ -42,15 +48,25 @@ class TrainingData:
         samples = replace(self.samples, rows=self.samples.rows[which])
         return replace(self, samples=samples, labels=None if self.labels is None else self.labels[which])
 
-    def hold_back(self) -> tuple[Self, Self]:
-        """Rows to fit on, and ten stretches of 1% each to judge recovery by: neighbouring rows are near copies.
+    def hold_back(self) -> tuple["TrainingData", "TrainingData"]:
+        """Samples to fit on, and a tenth of each regime to judge recovery by.
 
-        Pruning leaves them out too, or the pruned model would seem better on them than any that recovery can make.
+        That tenth is ten stretches, because neighbouring rows are near copies. Pruning leaves it out too, or the pruned
+        model would seem better there than any that recovery can make.
         """
-        held = np.arange(len(self.samples)) * 100 // len(self.samples) % 10 == 8
-        if not held.any():
-            return self, self
-        return self.subset(np.flatnonzero(~held)), self.subset(np.flatnonzero(held))
+        return self._parts
+
+    @cached_property
+    def _parts(self) -> tuple["TrainingData", "TrainingData"]:
+        kept = self.regimes.kept
+        groups = self.regimes.groups[kept]
+        order = np.argsort(groups, kind="stable")
+        _, starts, sizes = np.unique(groups[order], return_index=True, return_counts=True)
+        held = np.empty(len(kept), bool)
+        held[order] = (np.arange(len(kept)) - starts.repeat(sizes)) * 100 // sizes.repeat(sizes) % 10 == 8
+        return (self.subset(kept[~held]), self.subset(kept[held])) if held.any() else (self, self)
 
     def spread(self, count: int) -> Tensor:
-        return torch.from_numpy(self.samples.spread(count))
+        """Up to `count` samples, evenly spaced, to show a model's shapes and the scale of its outputs."""
+        kept = self.regimes.kept
+        return self.batch(kept[np.linspace(0, len(kept) - 1, min(count, len(kept))).astype(np.int64)]).inputs

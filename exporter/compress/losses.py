@@ -14,7 +14,8 @@ from sparsegate.exporter.compress.settings import CompressSettings
 from sparsegate.parity.errors import BadInput
 
 Loss = Callable[[nn.Module, Batch], Tensor]
-COMMON_LEVEL = 0.25
+COMMON_LEVEL = 0.25  # the weight of an error that all outputs share, against their differences
+LEAST_SPREAD = 0.5  # of the widest output's: a narrower one is magnified to this
 
 
 def outputs_of(model: nn.Module, inputs: Tensor) -> Tensor:
@@ -27,17 +28,28 @@ class Logits:
     """The scale on which errors are compared: the logarithm of probabilities, and any other output as it is."""
 
     probabilities: bool
+    gains: Tensor | None = None  # for each output
 
     @classmethod
     def of(cls, outputs: Tensor) -> Self:
         return cls(outputs.shape[1] > 1 and bool((outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < 1e-4).all()))
 
+    @classmethod
+    def balanced(cls, outputs: Tensor) -> Self:
+        """With a gain for each output that varies much less than the others, which would otherwise drown it."""
+        plain, spreads = cls.of(outputs), outputs.std(dim=0, correction=0)
+        varies = spreads > 1e-6 * outputs.abs().amax(dim=0)
+        gains = (LEAST_SPREAD * spreads.max() / spreads).where(varies, 1).clamp(min=1)
+        return plain if plain.probabilities else cls(False, gains)
+
     def __call__(self, outputs: Tensor) -> Tensor:
-        return (outputs + 1e-6).log() if self.probabilities else outputs
+        if self.probabilities:
+            return (outputs + 1e-6).log()
+        return outputs if self.gains is None else outputs * self.gains.to(outputs.device)
 
 
 def contrasts(outputs: Tensor) -> Tensor:
-    """Shrink what all classes share: a decision rests on their differences. A user's own rule may read the rest."""
+    """Shrink what all classes share: a decision rests on their differences. The rest is served too, so it counts."""
     return outputs if outputs.shape[1] == 1 else outputs - (1 - COMMON_LEVEL) * outputs.mean(dim=1, keepdim=True)
 
 
@@ -77,7 +89,8 @@ def distillation(dense: nn.Module, examples: Tensor, settings: CompressSettings)
     """The loss that `[compress] loss` names, with `dense` as the teacher."""
     with torch.no_grad():
         shown = outputs_of(dense, examples)
-    logits, teacher = Logits.of(shown), copy.deepcopy(dense).eval()
+    logits = Logits.balanced(shown) if settings.loss == "logits" else Logits.of(shown)
+    teacher = copy.deepcopy(dense).eval()
     if settings.loss == "classic" and shown.shape[1] == 1:
         raise BadInput('[compress] loss = "classic" needs classes, and the model gives one score: use "logits".')
 
@@ -90,6 +103,8 @@ def distillation(dense: nn.Module, examples: Tensor, settings: CompressSettings)
         if settings.loss == "logits":
             return contrasts(ours - theirs).square().mean()
         labels = labels_of(batch, '[compress] loss = "classic"')
-        return classic_loss(ours, theirs, labels, settings.alpha, settings.temperature)
+        # A softmax is blind to a shift of all the logits, but they are served as they are.
+        shift = 0 if logits.probabilities else (COMMON_LEVEL * (ours - theirs).mean(dim=1)).square().mean()
+        return classic_loss(ours, theirs, labels, settings.alpha, settings.temperature) + shift
 
     return loss

@@ -4,24 +4,26 @@ import math
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from sparsegate.exporter.compress import curvature
 from sparsegate.exporter.compress.augmentation import Augmenter
 from sparsegate.exporter.compress.bare import Int8Matrix
 from sparsegate.exporter.compress.equalization import feeders, fold_multipliers
-from sparsegate.exporter.compress.fitting import affordable, output_error, reported, samples_for
+from sparsegate.exporter.compress.fitting import affordable, reported, samples_for
 from sparsegate.exporter.compress.int8 import Int8Layer
 from sparsegate.exporter.compress.layers import Layer, survey
+from sparsegate.exporter.compress.output_error import OutputError
+from sparsegate.exporter.compress.ranges import input_peaks, input_steps
 from sparsegate.exporter.compress.result import Finding
-from sparsegate.exporter.compress.rounding import input_steps, mean_rounding_error, round_weights
+from sparsegate.exporter.compress.rounding import mean_rounding_error, round_weights
 from sparsegate.exporter.compress.sensitivity import Policy
 from sparsegate.exporter.compress.settings import CompressSettings
 from sparsegate.exporter.export.folding import Weighted, fold_batch_norms
 from sparsegate.exporter.models.trace import is_standard
 from sparsegate.exporter.progress import Progress
 
-BUDGET = 5e11  # arithmetic operations, at an effort of 1
+BUDGET = 3.5e11  # arithmetic operations, at an effort of 1
 EXAMPLE_ROWS, EXAMPLE_FLOATS = 16384, 2**26  # the most that are kept for each layer, and for all together
 
 Holders = dict[str, nn.Module | nn.Parameter]  # by path
@@ -46,21 +48,23 @@ def to_int8(
     eligible = [layer for layer in layers if not reasons[layer.weight]]
     if not eligible:
         return model, Finding.of("INT8", reasons, {})
-    meter, size = output_error(model, layers, augmenter, random), curvature.batch_size(layers)
+    output_error, size = OutputError(model, layers, augmenter, random), curvature.batch_size(layers)
     count = affordable(BUDGET * settings.effort, curvature.cost(layers), 512, samples_for(EXAMPLE_ROWS, eligible))
     rows = min(EXAMPLE_ROWS, EXAMPLE_FLOATS / sum(layer.inputs + layer.shape[0] for layer in eligible))
     batches = reported((augmenter.real(size, random) for _ in range(0, count, size)), count, progress, "Calibrating")
-    curvatures = curvature.measure(model, eligible, batches, meter.logits, math.ceil(rows * size / count))
+    curvatures = curvature.measure(model, eligible, batches, output_error.logits, math.ceil(rows * size / count))
+    peaks = input_peaks(model, eligible, augmenter, count // 2, size, random)
 
-    twins, errors = {}, {}
+    quantized, errors = {}, {}
     for number, layer in enumerate(eligible):
         progress("Rounding to INT8", number / len(eligible))
-        twins[layer.weight] = _quantized(model, layer, holders[layer.weight], curvatures.pop(layer.weight))
-        errors[layer.weight] = meter.error(_with(model, twins[layer.weight]))
-        model = _with(model, holders[layer.weight])
+        name = layer.weight
+        quantized[name] = _quantized(model, layer, holders[name], curvatures.pop(name), peaks[name])
+        errors[name] = output_error(_with(model, quantized[name]))
+        model = _with(model, holders[name])
     reasons |= rules.refusals(layers, errors)
-    for name, twin in twins.items():
-        model = model if reasons[name] else _with(model, twin)
+    for name, replacement in quantized.items():
+        model = model if reasons[name] else _with(model, replacement)
     fold_multipliers(model, feeding)
     progress("Rounding to INT8", 1)
     return model.eval(), Finding.of("INT8", reasons, errors)
@@ -85,12 +89,14 @@ def _obstacle(layer: Layer, holders: Holders) -> str:
     return ""
 
 
-def _quantized(model: nn.Module, layer: Layer, holders: Holders, measured: curvature.Curvature) -> Holders:
+def _quantized(
+    model: nn.Module, layer: Layer, holders: Holders, measured: curvature.Curvature, peaks: Tensor
+) -> Holders:
     weight = model.get_parameter(layer.weight)
     moments = measured.inputs.matrix(centred=False)
     matrix = layer.to_matrix(weight).to(moments.device)
-    inputs, slopes = (torch.cat(part) for part in zip(*measured.examples, strict=True))
-    steps = input_steps(matrix, layer.shape[1], inputs, slopes)
+    inputs = torch.cat([rows for rows, _ in measured.examples])
+    steps = input_steps(matrix, peaks, inputs)
     columns = steps.repeat(layer.inputs // len(steps))
     moments = moments / (columns.outer(columns) if moments.dim() == 2 else columns.square())
     integers, scale = round_weights(matrix * columns, moments)

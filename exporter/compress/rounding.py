@@ -1,35 +1,11 @@
-"""Choose the integers of an INT8 layer: the step of each input channel, and the rounding of each weight."""
+"""Round the weights of an INT8 layer."""
 
 import torch
 from torch import Tensor
 
 LIMIT = 127
-TAIL = 1 / 256  # a channel's range is measured below this share of its values, which is steadier than their maximum
-STRETCHES = (1.0, 1.2, 1.4, 1.7, 2.0, 2.5, 3.2, 4.0)
-HEADROOM = 1.1  # for a later market: a coarse step costs little, and saturation much
 DAMPING = 0.003
 BLOCK = 64
-
-
-def input_steps(matrix: Tensor, channels: int, inputs: Tensor, slopes: Tensor) -> Tensor:
-    """One step for each channel, from example rows of `inputs` and the outputs' `slopes` with respect to the units."""
-    values, effects = inputs.reshape(len(inputs), -1, channels), (slopes @ matrix).view(len(inputs), -1, channels)
-    tail = values.flatten(0, 1).abs().topk(max(1, int(TAIL * values[..., 0].numel())), dim=0).values
-    ranges = tail[-1].maximum(tail[0] / STRETCHES[-1])
-    pull = matrix.reshape(-1, channels).norm(dim=0)
-    reach, activity = ranges * pull, (values != 0).float().mean(dim=(0, 1)).sqrt()
-    if not reach.any():
-        return torch.full_like(ranges, 1 / LIMIT)
-    # A channel that is mostly zero has shown little of its range, and adds little noise if it is given a wide one.
-    affordable = 0.5 * (reach * activity)[reach > 0].median() / activity
-    ranges = ranges.maximum((affordable.minimum(reach.max()) / pull).minimum(ranges.max()))
-
-    def error(stretch: float) -> float:
-        steps = ranges * stretch / LIMIT
-        noise = (values / steps).round_().clamp_(-LIMIT - 1, LIMIT).mul_(steps).sub_(values)
-        return float(noise.mul_(effects).sum(dim=(1, 2)).abs().mean())
-
-    return ranges * min(STRETCHES, key=error) * HEADROOM / LIMIT
 
 
 def mean_rounding_error(inputs: Tensor, steps: Tensor) -> Tensor:

@@ -1,43 +1,12 @@
 """Decide which layers to compress, from what each one alone does to the model's outputs."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-import torch
-from torch import Tensor, nn
-
-from sparsegate.exporter.compress.device import best_device
 from sparsegate.exporter.compress.layers import Layer, flops
-from sparsegate.exporter.compress.losses import Logits, contrasts, outputs_of
 from sparsegate.exporter.compress.result import NoEffect
 from sparsegate.parity.errors import BadInput
-
-
-class OutputError:
-    """A model's error on fixed inputs, as a share of how much the reference's outputs vary over them."""
-
-    def __init__(self, reference: nn.Module, inputs: Tensor, batch_size: int) -> None:
-        self._batches = inputs.to(best_device()).split(batch_size)
-        outputs = self._run(reference)
-        if not outputs.isfinite().all():
-            raise BadInput(
-                "the model gives NaN or infinity on the calibration rows. Check the features' order and scale."
-            )
-        self.logits = Logits.of(outputs)
-        self._expected = self.logits(outputs)
-        self._spread = float(contrasts(self._expected - self._expected.mean(dim=0)).norm(dim=1).mean()) or 1.0
-
-    def error(self, model: nn.Module) -> float:
-        """A mean of distances, not of their squares: a decision flips as often as its error is large."""
-        distances = contrasts(self.logits(self._run(model)) - self._expected).norm(dim=1)
-        return float(distances.mean().nan_to_num(1e9, 1e9)) / self._spread
-
-    @torch.no_grad()
-    def _run(self, model: nn.Module) -> Tensor:
-        model = model if self._batches[0].is_cpu else copy.deepcopy(model).to(best_device())
-        return torch.cat([outputs_of(model, batch) for batch in self._batches])
 
 
 @dataclass(frozen=True)

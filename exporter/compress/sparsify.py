@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from sparsegate.exporter.compress import curvature, two_four
 from sparsegate.exporter.compress.augmentation import Augmenter
-from sparsegate.exporter.compress.fitting import affordable, output_error, reported, samples_for
+from sparsegate.exporter.compress.fitting import affordable, reported, samples_for
 from sparsegate.exporter.compress.layers import Layer, survey
 from sparsegate.exporter.compress.masks import Masks
+from sparsegate.exporter.compress.output_error import OutputError
 from sparsegate.exporter.compress.result import Finding
 from sparsegate.exporter.compress.sensitivity import Policy, no_effect
 from sparsegate.exporter.compress.settings import CompressSettings
@@ -36,14 +37,14 @@ def sparsify(
     eligible = [layer for layer in layers if not reasons[layer.weight]]
     if not eligible:
         raise no_effect("2:4", reasons)
-    meter = output_error(model, layers, augmenter, random)
+    output_error = OutputError(model, layers, augmenter, random)
     curvatures = {}
     if settings.two_four == "second-order":
         enough = samples_for(settings.effort * max(16384, *(48 * layer.inputs for layer in eligible)), eligible)
         count = affordable(CURVATURE_BUDGET * settings.effort, curvature.cost(layers), 512, enough)
         batches = augmenter.batches(count, curvature.batch_size(layers), random)
         curvatures = curvature.measure(
-            model, eligible, reported(batches, count, progress, "Measuring curvature"), meter.logits
+            model, eligible, reported(batches, count, progress, "Measuring curvature"), output_error.logits
         )
     sweep = sum(4 * layer.size * (layer.inputs + layer.shape[0]) for layer in eligible)
     iterations = affordable(FIT_BUDGET * settings.effort, sweep, 12, 200)
@@ -53,7 +54,7 @@ def sparsify(
         progress("Fitting 2:4 weights", number / len(eligible))
         fits[layer.weight], masks[layer.weight] = _fit(model, layer, curvatures.pop(layer.weight, None), iterations)
         originals = _swap(model, fits[layer.weight])
-        errors[layer.weight] = meter.error(model)
+        errors[layer.weight] = output_error(model)
         _swap(model, originals)
     reasons |= rules.refusals(layers, errors)
     masks = {name: mask for name, mask in masks.items() if not reasons[name]}

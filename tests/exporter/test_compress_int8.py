@@ -10,7 +10,7 @@ from sparsegate.engines import reference
 from sparsegate.engines.lowering import lower
 from sparsegate.exporter.compress import stages
 from sparsegate.exporter.compress.recipe import Recipe
-from sparsegate.exporter.compress.rounding import input_steps, round_weights
+from sparsegate.exporter.compress.rounding import round_weights
 from sparsegate.exporter.compress.settings import CompressSettings
 from sparsegate.exporter.export.pattern import check_two_four
 from sparsegate.exporter.export.to_onnx import export_onnx
@@ -37,17 +37,6 @@ def test_rounding_with_feedback_beats_rounding_to_the_nearest(sparse):
         for rounded in (integers, (matrix / scale[:, None]).round())
     )
     assert ours < 0.7 * nearest
-
-
-def test_steps_follow_each_channel_and_ignore_one_wild_row():
-    torch.manual_seed(0)
-    sizes = torch.tensor([1e-3, 1, 1e3, 0])
-    inputs = torch.randn(8000, 4) * sizes
-    inputs[0] *= 12
-    steps = input_steps(torch.randn(6, 4) / sizes.where(sizes > 0, 1), 4, inputs, torch.randn(8000, 6))
-    assert (steps > 0).all()
-    assert ((127 * steps / sizes)[:3] > 2.5).all()
-    assert ((127 * steps / sizes)[:3] < 7).all()
 
 
 def test_equalization_carries_features_of_very_different_sizes():

@@ -8,10 +8,11 @@ from calibration import relative_error, training_data
 from scipy.special import log_softmax, rel_entr, softmax
 
 from sparsegate.exporter.compress import losses, stages
-from sparsegate.exporter.compress.augmentation import Augmenter, TeacherCache
+from sparsegate.exporter.compress.augmentation import Augmenter
 from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.compress.settings import CompressSettings
 from sparsegate.exporter.compress.soap import Soap
+from sparsegate.exporter.compress.teacher import TeacherCache
 from sparsegate.exporter.compress.training import Diverged, Plan, adam, train
 from sparsegate.parity.errors import BadInput
 
@@ -110,8 +111,8 @@ def test_held_back_rows_are_apart_from_the_training_rows():
 
 
 @pytest.mark.parametrize("room", [0, 1, 3])
-def test_repeated_augmenter_keep_their_own_targets_and_the_range_of_the_features(monkeypatch, room):
-    monkeypatch.setattr("sparsegate.exporter.compress.augmentation.KEPT_FLOATS", room * 64 * 3)
+def test_repeated_batches_keep_their_own_targets_and_the_range_of_the_features(monkeypatch, room):
+    monkeypatch.setattr("sparsegate.exporter.compress.teacher.KEPT_FLOATS", room * 64 * 3)
     dense, data = MLP.make(), training_data(MLP, transform=np.abs)
     cache, random = TeacherCache(Augmenter(data), dense, batches=3, seed=0), np.random.default_rng(0)
     for _ in range(7):
