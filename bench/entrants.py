@@ -81,12 +81,12 @@ def in_torch(module: Any, model: Path, role: Role, peers: Sequence[str]) -> list
 
     @functools.cache
     def made() -> Any:
-        from sparsegate.bench.peers.pytorch import ChainModule
         from sparsegate.engines.errors import Unsupported
         from sparsegate.engines.lowering import lower
+        from sparsegate.engines.torch_chain import torch_chain
 
         try:
-            return ChainModule(lower(model).chain()) if module is None else module
+            return torch_chain(lower(model).chain()) if module is None else module
         except Unsupported:
             raise Unsupported("for a model that is no plain MLP, it needs the checkpoint") from None
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sparsegate.engines.errors import BadFeatures, BadRelease, HostLacks
+from sparsegate.engines.errors import BadFeatures, BadRelease, EngineError, HostLacks
 
 if TYPE_CHECKING:
     from sparsegate.engines.engine import Engine
 
-__all__ = ["BadFeatures", "BadRelease", "HostLacks", "load"]
+__all__ = ["BadFeatures", "BadRelease", "EngineError", "HostLacks", "load"]
 
 
 def load(release: str | Path, target: str | None = None, threads: int = 1) -> Engine:

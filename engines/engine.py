@@ -1,14 +1,18 @@
 """What every back end provides."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol, Self
+from functools import cached_property
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sparsegate.engines.errors import BadFeatures
+from sparsegate.engines.named_features import as_floats, by_name
+from sparsegate.engines.tiers import Tier
 
 Floats = NDArray[np.float32]
 
@@ -48,49 +52,78 @@ class Engine(ABC):
     input_shape: tuple[int, ...]  # one sample, without the batch axis
     outputs: int
     options: Options
+    # `EngineSpec.describe` sets these.
+    feature_names: tuple[str, ...] = ()  # of one row, in the model's order
+    identity: str = ""  # the same for two engines only if they have the same models, ranges, features and rule
+    tiers: tuple[Tier, ...] = ()
+    _uncounted: Mapping[str, int] = {}
 
+    @abstractmethod
     def __call__(self, features: Floats, out: Floats | None = None) -> Floats:
-        """float32 (batch, *input_shape) in, (batch, outputs) out."""
-        features, out = self.checked(features, out)
-        if not np.isfinite(features).all():
-            raise non_finite(features)
-        if len(features):
-            self.run(features, out)
-        return out
+        """float32 (batch, *input_shape) or a table in, and finite (batch, outputs) out."""
 
-    def checked(self, features: Floats, out: Floats | None) -> tuple[Floats, Floats]:
-        """Contiguous features of the right shape, and a buffer for their outputs."""
-        features = np.ascontiguousarray(features, np.float32)
-        if features.shape[1:] != self.input_shape:
+    def checked(self, features: Any, out: Floats | None) -> tuple[Floats, Floats]:
+        """Contiguous features of the right shape, and a buffer for their outputs that shares no memory with them."""
+        rows = by_name(features, self.feature_names)
+        samples = as_floats(features) if rows is None else self._samples_of(rows)
+        if samples.shape[1:] != self.input_shape or not samples.ndim:
             wanted = ", ".join(map(str, self.input_shape))
-            raise BadFeatures(f"the engine takes features of shape (batch, {wanted}), and got {features.shape}")
-        shape = (len(features), self.outputs)
+            raise BadFeatures(f"the engine takes features of shape (batch, {wanted}), and got {samples.shape}")
+        shape = (len(samples), self.outputs)
         if out is None:
-            return features, np.empty(shape, np.float32)
+            return samples, np.empty(shape, np.float32)
+        if not isinstance(out, np.ndarray):
+            raise BadFeatures(f"out must be a NumPy array, and is a {type(out).__name__}")
         if out.shape != shape or out.dtype != np.float32 or not out.flags.carray:
             raise BadFeatures(f"out must be writable, contiguous float32 {shape}, and is {out.dtype} {out.shape}")
-        return features, out
+        return samples.copy() if np.may_share_memory(samples, out) else samples, out
+
+    def _samples_of(self, rows: Floats) -> Floats:
+        window = self.options.window
+        if rows.ndim == 2 and window == 1:
+            rows = rows[:, None]
+        if rows.shape[1:-1] != (window,):
+            wanted = "a table" if window == 1 else f"a list of tables of {window} rows each"
+            raise BadFeatures(
+                f"the engine takes named features as {wanted}, and got the shape {rows.shape}. "
+                "engine.stream() takes one row at a time"
+            )
+        return as_floats(rows.swapaxes(1, 2) if self.options.features_first else rows).reshape(-1, *self.input_shape)
+
+    def checked_row(self, row: Any) -> Floats:
+        """One contiguous row, for a stream."""
+        named = by_name(row, self.feature_names)
+        values, features = as_floats(row) if named is None else named, self.row_features
+        if values.shape != (features,):
+            raise BadFeatures(f"the stream takes rows of shape ({features},), and got {values.shape}")
+        return values
+
+    @cached_property
+    def row_features(self) -> int:
+        return math.prod(self.input_shape) // self.options.window
 
     @abstractmethod
-    def run(self, features: Floats, out: Floats) -> None:
-        """Fill `out` from a checked batch of at least one sample."""
+    def layers(self) -> list[LayerRun]:
+        """Those of the first tier."""
 
-    @abstractmethod
-    def layers(self) -> list[LayerRun]: ...
+    def answered(self) -> dict[str, int]:
+        """How many samples each tier has ever answered. A back end overrides this, and not `tier_counts`."""
+        return {}
 
     def tier_counts(self) -> dict[str, int]:
         """How many samples each tier has answered since the engine was loaded, through any path."""
-        return {}
+        return {tier: count - self._uncounted.get(tier, 0) for tier, count in self.answered().items()}
+
+    def reset_tier_counts(self) -> None:
+        self._uncounted = self.answered()
 
     def path_sizes(self) -> tuple[int, ...]:
         """Batch sizes that between them reach every code path. The gate judges the engine at each."""
         return (*self.options.batch_sizes, 37)
 
+    @abstractmethod
     def stream(self) -> Stream:
-        """Serve one row at a time. A back end that can reuse work between windows overrides this."""
-        from sparsegate.engines.windows import WholeWindows
-
-        return WholeWindows(self, f"the {self.target} engine does not cache between windows")
+        """Serve one row at a time."""
 
     def close(self) -> None:  # noqa: B027
         """Free the device. Calling it twice is harmless."""
@@ -102,19 +135,21 @@ class Engine(ABC):
         self.close()
 
 
-class Backend(Protocol):
-    """A module that builds and loads one target."""
-
-    def unavailable(self) -> str | None:
-        """Why this host cannot run the target, or None when it can."""
-
-    def build(self, model: Path, folder: Path, options: Options) -> None:
-        """Write the engine's files into the empty `folder`, or raise Unsupported."""
-
-    def load(self, model: Path, folder: Path, options: Options) -> Engine:
-        """Open what `build` wrote, writing nothing there. Raise HostLacks if it was built for another host."""
+def rows_of(samples: Floats, options: Options) -> Floats:
+    """A view of a batch as (sample, row, feature), oldest row first."""
+    count, window = len(samples), options.window
+    features = math.prod(samples.shape[1:]) // window
+    if options.features_first:
+        return samples.reshape(count, features, window).swapaxes(1, 2)
+    return samples.reshape(count, window, features)
 
 
 def non_finite(features: Floats) -> BadFeatures:
+    """The error for features that are not finite, or that gave outputs that are not."""
+    if np.isfinite(features).all():
+        return BadFeatures(
+            f"the model's outputs are not finite: features as large as {abs(features).max():.3g} "
+            "overflow float32 inside it, or lie outside its domain"
+        )
     place = tuple(int(index) for index in np.argwhere(~np.isfinite(features))[0])
     return BadFeatures(f"features{list(place)} is {features[place]}: an engine takes only finite values")

@@ -16,11 +16,13 @@ from onnx.reference import ReferenceEvaluator
 
 from sparsegate.engines import cuda
 from sparsegate.engines.cuda import card
-from sparsegate.engines.engine import Engine, Floats, LayerRun, Options, non_finite
+from sparsegate.engines.engine import Floats, LayerRun, Options, non_finite
 from sparsegate.engines.errors import BadRelease, HostLacks, Unsupported
 from sparsegate.engines.onnx_calls import Calls, Run
 from sparsegate.engines.signature import read, signature_of
+from sparsegate.engines.tiered import TieredEngine
 
+SERVES_DENSE = True
 FLOAT32 = np.dtype(np.float32)
 FILE = "engine.json"
 FORMAT_VERSION = 1
@@ -40,13 +42,13 @@ FLOAT_KERNELS = frozenset(
 )
 
 
-class OnnxRuntime(Engine):
+class OnnxRuntime(TieredEngine):
     target = "onnxruntime"
 
     def __init__(self, model: Path, provider: str, options: Options) -> None:
         proto = read(model)
-        self.input_shape, self.outputs = signature_of(proto, model)
-        self.options, self.provider = options, provider
+        super().__init__(*signature_of(proto, model), options)
+        self.provider = provider
         self._model = _prepared(proto)
         # A resident kernel that spins on the card has to step aside for other CUDA work.
         self._turn = card.exclusive if provider == CUDA else contextlib.nullcontext
@@ -80,14 +82,16 @@ class OnnxRuntime(Engine):
         # The general route takes twice as long as a small model, so plain arrays that make one piece go round it.
         plain = features.__class__ is np.ndarray and features.dtype is FLOAT32
         run = plain and (self._calls.bound.get(features.shape) or self._in_one_piece(features))
-        if not run:
+        if not (run and self._surely_own(features)):
             return super().__call__(features, out)
-        if 0 in np.isfinite(features).tobytes():  # a third of the time of `all`
+        result = run(features)
+        if 0 in np.isfinite(result).tobytes():  # a third of the time of `all`
             raise non_finite(features)
         if out is None:
-            return run(features).copy()
-        self.checked(features, out)
-        out[...] = run(features)
+            out = result.copy()
+        else:
+            self.checked(features, out)[1][...] = result
+        self.count(len(out))
         return out
 
     def _in_one_piece(self, features: Floats) -> Run | None:

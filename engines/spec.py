@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from sparsegate.engines.engine import Floats, Options
+from sparsegate.engines.engine import Engine, Floats, Options
 from sparsegate.engines.tiers import MAIN, Tier
 
 
@@ -33,10 +33,18 @@ class EngineSpec:
     self_test: Floats | None = field(default=None, compare=False, repr=False)
     this_host_only: bool = False  # a trial engine: compile for one instruction set, which gives the same bits sooner
 
+    def __post_init__(self) -> None:
+        if [tier.proven_range is None for tier in self.tiers] != [False] * (len(self.tiers) - 1) + [True]:
+            raise ValueError("every tier but the last needs a proven range, and the last must have none")
+
     @classmethod
     def of(cls, model: Path, options: Options) -> Self:
         """One model that answers every sample."""
         return cls((Tier(MAIN, model),), options)
+
+    def describe(self, engine: Engine) -> None:
+        """Tell a loaded engine what it was built from."""
+        engine.feature_names, engine.identity, engine.tiers = self.feature_names, self.identity, self.tiers
 
     @cached_property
     def identity(self) -> str:

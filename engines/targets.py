@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import cast
 
 from sparsegate.engines import tiered
-from sparsegate.engines.engine import Backend, Engine
+from sparsegate.engines.engine import Engine
 from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.spec import EngineSpec
+from sparsegate.engines.tiered import Backend
 
 MODULES = {
     "cpu": "cpu",

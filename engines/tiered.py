@@ -1,57 +1,146 @@
-"""Tiers for the targets that build one model at a time."""
+"""Tiers for the targets that build one model at a time: an engine holds the first, and hands over to the rest."""
 
-from collections.abc import Sequence
+import threading
+from abc import abstractmethod
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
-from sparsegate.engines.engine import Backend, Engine, Floats, LayerRun
+from sparsegate.engines import cpu
+from sparsegate.engines.engine import Engine, Floats, Options, Stream, non_finite, rows_of
+from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.spec import EngineSpec
+from sparsegate.engines.tiers import MAIN, ProvenRange
+from sparsegate.engines.windows import WholeWindows
 
 
-class Tiered(Engine):
-    def __init__(self, spec: EngineSpec, engines: Sequence[Engine]) -> None:
-        first = engines[0]
-        self.target, self.input_shape, self.outputs = first.target, first.input_shape, first.outputs
-        self.options, self._tiers, self._engines = spec.options, spec.tiers, engines
-        self._counts = dict.fromkeys((tier.name for tier in spec.tiers), 0)
+class TieredEngine(Engine):
+    """Runs one model. Until `hand_over_to` is called, that model answers every sample."""
 
-    def run(self, features: Floats, out: Floats) -> None:
-        features, window, left = features.copy(), self.options.window, np.ones(len(features), bool)
-        if self.options.features_first:
-            rows = features.reshape(len(features), -1, window).transpose(0, 2, 1)
+    def __init__(self, input_shape: tuple[int, ...], outputs: int, options: Options) -> None:
+        self.input_shape, self.outputs, self.options = input_shape, outputs, options
+        self.proven_range: ProvenRange | None = None
+        self._later_tiers: Engine | None = None
+        # Each thread adds to its own entry, so no count is lost and no lock is taken.
+        self._counts = defaultdict[int, int](int)
+
+    def hand_over_to(self, later_tiers: Engine, proven_range: ProvenRange) -> None:
+        """From now on `later_tiers` answers the samples beyond `proven_range`, and is closed with this engine."""
+        self._later_tiers, self.proven_range = later_tiers, proven_range
+
+    def __call__(self, features: Floats, out: Floats | None = None) -> Floats:
+        features, out = self.checked(features, out)
+        if self._surely_own(features):
+            self._answer(features, out)
+        elif self._later_tiers is None or self.proven_range is None or not np.isfinite(features).all():
+            raise non_finite(features)
         else:
-            rows = features.reshape(len(features), window, -1)
-        for tier, engine in zip(self._tiers, self._engines, strict=True):
-            taken = left & tier.proven_range.contains(rows).all(1) if tier.proven_range else left
-            out[taken] = engine(features[taken])
-            self._counts[tier.name] += int(taken.sum())
-            left = left & ~taken
+            inside = self.proven_range.contains(rows_of(features, self.options)).all(1)
+            if not inside.all():
+                out[~inside] = self._later_tiers(features[~inside])
+            own = np.empty((inside.sum(), self.outputs), np.float32)
+            self._answer(features[inside], own)
+            out[inside] = own
+        return out
 
-    def tier_counts(self) -> dict[str, int]:
-        return dict(self._counts)
+    def _surely_own(self, features: Floats) -> bool:
+        if self.proven_range is None:
+            return 0 not in np.isfinite(features).tobytes()
+        return bool(self.proven_range.contains(rows_of(features, self.options)).all())
 
-    def layers(self) -> list[LayerRun]:
-        return self._engines[0].layers()
+    def _answer(self, features: Floats, out: Floats) -> None:
+        if len(features):
+            self.run(features, out)
+            if not np.isfinite(out).all():
+                raise non_finite(features)
+            self.count(len(features))
 
-    def path_sizes(self) -> tuple[int, ...]:
-        return self._engines[0].path_sizes()
+    @abstractmethod
+    def run(self, features: Floats, out: Floats) -> None:
+        """Fill `out` from a checked batch of at least one sample, with this engine's own model."""
+
+    def count(self, samples: int) -> None:
+        """Note that this engine's own model has answered."""
+        self._counts[threading.get_ident()] += samples
+
+    def answered(self) -> dict[str, int]:
+        own = {self.tiers[0].name if self.tiers else MAIN: sum(self._counts.copy().values())}
+        return own | (self._later_tiers.answered() if self._later_tiers else {})
+
+    def stream(self) -> Stream:
+        return WholeWindows(self, f"the {self.target} engine does not cache between windows")
 
     def close(self) -> None:
-        for engine in self._engines:
-            engine.close()
+        with ExitStack() as stack:
+            if self._later_tiers:
+                stack.enter_context(self._later_tiers)
+            self.free()
+
+    def free(self) -> None:
+        """Free what this engine's own model holds. Calling it twice is harmless."""
+
+
+class Backend(Protocol):
+    """A module that builds and loads one model for one target."""
+
+    SERVES_DENSE: bool  # where it cannot run a float model of any size, the `cpu` target holds the later tiers
+
+    def unavailable(self) -> str | None:
+        """Why this host cannot run the target, or None when it can."""
+
+    def build(self, model: Path, folder: Path, options: Options) -> None:
+        """Write the engine's files into the empty `folder`, or raise Unsupported."""
+
+    def load(self, model: Path, folder: Path, options: Options) -> TieredEngine:
+        """Open what `build` wrote, writing nothing there. Raise HostLacks if it was built for another host."""
 
 
 def build(backend: Backend, spec: EngineSpec, folder: Path) -> None:
-    for tier, place in zip(spec.tiers, _folders(spec, folder), strict=True):
-        place.mkdir(exist_ok=True)
-        backend.build(tier.model, place, spec.options)
+    """The first tier's files go in `folder`, and the engine of the later ones in a subfolder named for the second."""
+    backend.build(spec.tiers[0].model, folder, spec.options)
+    if len(spec.tiers) > 1:
+        later, place = _later(spec, folder)
+        place.mkdir()
+        try:
+            build(backend if backend is cpu or backend.SERVES_DENSE else cpu, later, place)
+        except Unsupported as error:
+            raise Unsupported(f"its {place.name} tier cannot be built: {error}") from error
 
 
 def load(backend: Backend, spec: EngineSpec, folder: Path) -> Engine:
-    places = zip(spec.tiers, _folders(spec, folder), strict=True)
-    return Tiered(spec, [backend.load(tier.model, place, spec.options) for tier, place in places])
+    first = spec.tiers[0]
+    with ExitStack() as on_failure:
+        engine = on_failure.enter_context(backend.load(first.model, folder, spec.options))
+        if first.proven_range and not isinstance(engine, TieredEngine):
+            engine = _FirstTier(engine)
+        spec.describe(engine)
+        if first.proven_range:
+            later_backend = backend if backend is cpu or backend.SERVES_DENSE else cpu
+            later_tiers = load(later_backend, *_later(spec, folder))
+            if not isinstance(later_tiers, TieredEngine):
+                _later(spec, folder)[0].describe(later_tiers := _FirstTier(later_tiers))
+            engine.hand_over_to(later_tiers, first.proven_range)
+        on_failure.pop_all()
+    return engine
 
 
-def _folders(spec: EngineSpec, folder: Path) -> list[Path]:
-    return [folder, *(folder / tier.name for tier in spec.tiers[1:])]
+def _later(spec: EngineSpec, folder: Path) -> tuple[EngineSpec, Path]:
+    return replace(spec, tiers=spec.tiers[1:]), folder / spec.tiers[1].name
+
+
+class _FirstTier(TieredEngine):
+    """Gives tiers to an engine that has one model."""
+
+    def __init__(self, engine) -> None:
+        super().__init__(engine.input_shape, engine.outputs, engine.options)
+        self.target, self._engine, self.path_sizes = engine.target, engine, engine.path_sizes
+
+    def run(self, features: Floats, out: Floats) -> None:
+        self._engine(features, out)
+
+    def layers(self):
+        return self._engine.layers()

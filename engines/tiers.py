@@ -1,12 +1,13 @@
 """An engine is a list of models, each more faithful than the one before. A sample goes to the first that may answer."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
 MAIN, DENSE = "main", "dense"
 
 
@@ -24,9 +25,25 @@ class ProvenRange:
     inverse_scale: tuple[float, ...]
     radius: float
 
-    def contains(self, rows: Floats) -> NDArray[np.bool_]:
+    @classmethod
+    def of_finite_rows(cls, features: int) -> Self:
+        largest, zeros = float(np.finfo(np.float32).max), (0.0,) * features
+        return cls((-largest,) * features, (largest,) * features, zeros, zeros, 1.0)
+
+    @cached_property
+    def bounds(self) -> NDArray[np.float32]:
+        """(4, features): low, high, center and inverse_scale."""
+        return np.array([self.low, self.high, self.center, self.inverse_scale], np.float32)
+
+    @property
+    def sure_sum_of_squares(self) -> float:
+        """A row whose float32 sum of squares is at most this is within the radius, in whatever order it was summed."""
+        features, float32 = len(self.low), np.finfo(np.float32)
+        return min(self.radius**2 * features, float(float32.max)) * (1 - 2 * (features + 4) * float(float32.eps))
+
+    def contains(self, rows: NDArray[np.float32]) -> NDArray[np.bool_]:
         """For each row. The features lie along the last axis."""
-        low, high, center, inverse_scale = np.array([self.low, self.high, self.center, self.inverse_scale], np.float32)
+        low, high, center, inverse_scale = self.bounds
         with np.errstate(over="ignore", invalid="ignore"):
             squares = np.square((rows - center) * inverse_scale).sum(-1)
         inside: NDArray[np.bool_] = ((rows >= low) & (rows <= high)).all(-1) & (squares <= self.radius**2 * len(low))

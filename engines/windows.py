@@ -1,18 +1,8 @@
 """Serve any engine one row at a time, by running it on each whole window."""
 
-import math
-
 import numpy as np
 
 from sparsegate.engines.engine import Engine, Floats, non_finite
-from sparsegate.engines.errors import BadFeatures
-
-
-def checked_row(row: Floats, features: int) -> Floats:
-    row = np.ascontiguousarray(row, np.float32)
-    if row.shape != (features,):
-        raise BadFeatures(f"the stream takes rows of shape ({features},), and got {row.shape}")
-    return row
 
 
 class WholeWindows:
@@ -22,14 +12,13 @@ class WholeWindows:
         self.reason: str | None = reason
         self._engine = engine
         self._window = engine.options.window
-        self._features = math.prod(engine.input_shape) // self._window
         # Each row is written twice, a window apart, so that the latest window is always one slice.
-        self._rows = np.zeros((2 * self._window, self._features), np.float32)
+        self._rows = np.zeros((2 * self._window, engine.row_features), np.float32)
         self._seen = 0
 
     def push(self, row: Floats) -> Floats | None:
         """The outputs for the window that ends with `row`, or None until the window is full."""
-        row = checked_row(row, self._features)
+        row = self._engine.checked_row(row)
         if not np.isfinite(row).all():
             raise non_finite(row)
         slot = self._seen % self._window

@@ -16,42 +16,45 @@ from sparsegate.bench.results import Role
 from sparsegate.engines.cuda import card, with_torch
 from sparsegate.engines.cuda.chain import padded, round_up
 from sparsegate.engines.engine import Floats
-from sparsegate.engines.gpu.torch_sparse.module import activation_of
 from sparsegate.engines.graph import Linear
 from sparsegate.engines.lowering import lower
 from sparsegate.engines.signature import signature
+from sparsegate.engines.torch_chain import torch_chain
 
 TYPES = {"fp16": torch.float16, "fp32": torch.float32}
 ALIGNMENT = 8  # cuBLAS uses its fastest fp16 kernels on multiples of this
 
 
+class CublasProduct(nn.Module):
+    """At cuBLAS's best: padded, with bias and ReLU inside the product. Only the head drops its padding."""
+
+    def __init__(self, layer: Linear, is_head: bool) -> None:
+        super().__init__()
+        shape = [round_up(size, ALIGNMENT) for size in layer.weight.shape]
+        self.weight = nn.Parameter(torch.tensor(padded(layer.float_weight, *shape)))
+        self.bias = nn.Parameter(torch.tensor(padded(layer.bias, shape[0])))
+        self.relu, self.outputs = layer.activation.kind == "relu", len(layer.weight) if is_head else shape[0]
+
+    def forward(self, x: Tensor) -> Tensor:
+        product = torch._addmm_activation if self.relu else torch.addmm
+        return product(self.bias, x, self.weight.t())[:, : self.outputs]
+
+
 class CublasChain(nn.Module):
-    """The release's weights in floating point, at cuBLAS's best: padded, with bias and ReLU inside the product."""
+    """The release's weights in floating point."""
 
     def __init__(self, layers: Sequence[Linear]) -> None:
         super().__init__()
-        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
-        self.activations = [layer.activation for layer in layers]
-        self.inputs, self.outputs = round_up(layers[0].weight.shape[1], ALIGNMENT), len(layers[-1].weight)
-        for layer in layers:
-            shape = [round_up(size, ALIGNMENT) for size in layer.weight.shape]
-            self.weights.append(torch.tensor(padded(layer.float_weight, *shape)))
-            self.biases.append(torch.tensor(padded(layer.bias, shape[0])))
-        self.requires_grad_(False)
+        self.inputs = round_up(layers[0].weight.shape[1], ALIGNMENT)
+        self.chain = torch_chain(layers, lambda layer: CublasProduct(layer, layer is layers[-1]), fused=["relu"])
 
     def aligned(self, features: Tensor) -> Tensor:
         x = features.flatten(1)
         return x if x.shape[1] == self.inputs else functional.pad(x, (0, self.inputs - x.shape[1]))
 
     def forward(self, features: Tensor) -> Tensor:
-        x = self.aligned(features)
-        *hidden, (head, head_bias, last) = zip(self.weights, self.biases, self.activations, strict=True)
-        for weight, bias, activation in hidden:
-            if activation.kind == "relu":
-                x = torch._addmm_activation(bias, x, weight.t())
-            else:
-                x = activation_of(activation)(torch.addmm(bias, x, weight.t()))
-        return activation_of(last)(torch.addmm(head_bias, x, head.t())[:, : self.outputs])
+        outputs: Tensor = self.chain(self.aligned(features))
+        return outputs
 
 
 def cuda_graph(module: nn.Module, model: Path, precision: str) -> Prepare:

@@ -64,6 +64,7 @@ class Release:
         except BaseException:
             engine.close()
             raise
+        engine.reset_tier_counts()
         return engine
 
 

@@ -4,12 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
-from sparsegate.engines.engine import Engine, Floats
+from sparsegate.engines.engine import Engine, Floats, rows_of
 
 INPUTS = "inputs"
 SINGLE = "batch 1"
 TOLERANCE = 1e-4  # of the outputs' spread: above float32 rounding, and below one INT8 step
 STREAMED_WINDOWS = 2
+SCALED_SAMPLES, STEP, MOST_STEPS = 8, np.float32(1.25), 400
 LARGE_ROWS, LARGE_WINDOWS = 4096, 256
 
 
@@ -17,8 +18,7 @@ def replay(engine: Engine, inputs: Floats, large: bool) -> dict[str, Floats]:
     """The outputs of each way to call the engine. Only a `large` batch is sure to be shared between threads."""
     options = engine.options
     stream, streamed = engine.stream(), []
-    for sample in inputs[:STREAMED_WINDOWS]:
-        rows = sample.reshape(-1, options.window).T if options.features_first else sample.reshape(options.window, -1)
+    for rows in rows_of(inputs[:STREAMED_WINDOWS], options):
         stream.reset()
         streamed.append(np.array([stream.push(np.ascontiguousarray(row)) for row in rows][-1]).reshape(-1))
     ways = {
@@ -29,7 +29,30 @@ def replay(engine: Engine, inputs: Floats, large: bool) -> dict[str, Floats]:
     if large:
         rows = LARGE_ROWS if options.window == 1 else LARGE_WINDOWS
         ways["large batch"] = engine(np.resize(inputs, (rows, *inputs.shape[1:])))
+    for tier, samples in _reaching_each_tier(engine, inputs).items():
+        ways[f"{tier} tier"] = np.concatenate([engine(sample[None]) for sample in samples] + [engine(samples)])
     return ways
+
+
+def _reaching_each_tier(engine: Engine, inputs: Floats) -> dict[str, Floats]:
+    """For each tier after the first, a few recorded samples, scaled up step by step until it answers them.
+
+    Stored records depend on these very samples, so the steps are part of the release format.
+    """
+    found: dict[str, Floats] = {}
+    samples = inputs[:SCALED_SAMPLES]
+    for _ in range(MOST_STEPS):
+        if len(engine.tiers) < 2 or engine.tiers[-1].name in found or not np.isfinite(samples).all():
+            break
+        rows, left = rows_of(samples, engine.options), np.ones(len(samples), bool)
+        for tier in engine.tiers:
+            taken = left & tier.proven_range.contains(rows).all(1) if tier.proven_range else left
+            if taken.any() and tier is not engine.tiers[0]:
+                found.setdefault(tier.name, samples[taken])
+            left = left & ~taken
+        with np.errstate(over="ignore"):
+            samples = samples * STEP
+    return found
 
 
 def save(path: Path, inputs: Floats, outputs: dict[str, dict[str, Floats]]) -> None:

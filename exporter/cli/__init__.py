@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from sparsegate.engines.errors import BadFeatures, BadRelease, HostLacks, Refused, Unsupported
+from sparsegate.engines.errors import EngineError, HostLacks, Refused
 from sparsegate.exporter.cli import bench, build, gate, init, monitor, releases, sweep
 from sparsegate.exporter.cli.terminal import errors, say
 from sparsegate.parity.errors import BadInput
@@ -49,10 +49,10 @@ def explain(error: Exception) -> tuple[int, str]:
     match error:
         case Refused():
             return REFUSED, f"Refused: {error}"
-        case BadInput() | BadRelease() | BadFeatures() | Unsupported():
-            return BAD_INPUT, f"Error: {error}"
         case HostLacks():
             return HOST_LACKS, f"Error: {error}"
+        case BadInput() | EngineError():
+            return BAD_INPUT, f"Error: {error}"
         case ModuleNotFoundError(name=str(name)) if not name.startswith("sparsegate"):
             return HOST_LACKS, f"Error: {name} is not installed. Install sparsegate with its 'build' or 'gpu' extra"
         case MemoryError():

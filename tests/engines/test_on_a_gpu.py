@@ -165,7 +165,7 @@ def test_device_tensors_and_the_torch_module(built):
     (graphs, _), (eager, _) = built("semi-structured", WIDE), built("torch-sparse", WIDE)
     assert np.array_equal(graphs.on_device(on_gpu).cpu(), graphs(x))
     assert np.array_equal(eager.module(on_gpu).cpu(), eager(x))
-    assert isinstance(eager.module[2].weight, torch.sparse.SparseSemiStructuredTensor)
+    assert isinstance(eager.module.first_tier[3].weight, torch.sparse.SparseSemiStructuredTensor)
     assert not any("failed" in run.kernel or "other answers" in run.kernel for run in graphs.layers())
     on_gpu[69, 3] = torch.nan
     for call in (graphs.on_device, eager.module):

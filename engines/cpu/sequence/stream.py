@@ -21,7 +21,6 @@ from sparsegate.engines.cpu.sequence.records import address, fill, integers
 from sparsegate.engines.cpu.vector import F32, POINTER, Value, Variable, call, loop, when
 from sparsegate.engines.engine import Floats, non_finite
 from sparsegate.engines.errors import BadFeatures
-from sparsegate.engines.windows import checked_row
 
 FILLING = max(Status) + 1  # a stream's status until its window is full
 
@@ -66,7 +65,7 @@ class NativeStream:
 
     def push(self, row: Floats) -> Floats | None:
         """The outputs for the window that ends with `row`, or None until the window is full."""
-        row = checked_row(row, self._features)
+        row = self._engine.checked_row(row)
         answer: Any = self._call(row[None], None)
         if answer.__class__ is not int:
             return answer[0]  # type: ignore[no-any-return]

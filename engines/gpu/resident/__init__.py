@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING
 
 from sparsegate.engines import cuda
 from sparsegate.engines.cuda import stamp
-from sparsegate.engines.engine import Engine, LayerRun, Options
+from sparsegate.engines.engine import LayerRun, Options
 from sparsegate.engines.gpu.resident.plan import Plan
 from sparsegate.engines.gpu.resident.weights import arrange
 from sparsegate.engines.graph import Linear
+from sparsegate.engines.tiered import TieredEngine
 
 if TYPE_CHECKING:
     from sparsegate.engines.gpu.resident.compiler import Compiled
 
+SERVES_DENSE = False  # the registers are full, and two kernels cannot stay on the card together
 CUBIN, WEIGHTS = "kernel.cubin", "weights.bin"
 
 
@@ -61,7 +63,7 @@ def write(
     )
 
 
-def load(model: Path, folder: Path, options: Options) -> Engine:
+def load(model: Path, folder: Path, options: Options) -> TieredEngine:
     details = stamp.read(folder, cuda.require(), {})
     from sparsegate.engines.gpu.resident.engine import ResidentEngine
     from sparsegate.engines.gpu.resident.launcher import Launcher

@@ -7,20 +7,21 @@ import weakref
 import numpy as np
 
 from sparsegate.engines.cuda import card
-from sparsegate.engines.engine import Engine, Floats, LayerRun, Options, non_finite
+from sparsegate.engines.engine import Floats, LayerRun, Options, non_finite
 from sparsegate.engines.errors import BadFeatures
 from sparsegate.engines.gpu.resident.launcher import Launcher
 from sparsegate.engines.gpu.resident.mailbox import DECLINED, DONE, GONE, NOT_FINITE
+from sparsegate.engines.tiered import TieredEngine
 
 
-class ResidentEngine(Engine):
+class ResidentEngine(TieredEngine):
     target = "resident"
 
     def __init__(
         self, launcher: Launcher, input_shape: tuple[int, ...], runs: list[LayerRun], options: Options
     ) -> None:
-        self.launcher, self.input_shape, self.options, self._runs = launcher, input_shape, options, runs
-        self.outputs = launcher.mailbox.outputs
+        super().__init__(input_shape, launcher.mailbox.outputs, options)
+        self.launcher, self._runs = launcher, runs
         self._free = weakref.finalize(self, launcher.free)
         self._free.atexit = False  # a daemon thread may still be calling. `card` stops the kernel at exit
         self._send = launcher.mailbox.sender(input_shape)
@@ -33,23 +34,27 @@ class ResidentEngine(Engine):
     def __call__(self, features: Floats, out: Floats | None = None) -> Floats:
         # A request takes a few microseconds, so native code checks a single row and makes the array for its answer.
         with card.lock:
-            if self._settled:
+            if self._settled and self.proven_range is None:
                 self._settled = False
                 answer = self._send_row(features, out)
                 if answer.__class__ is not int:
                     self._settled = True
+                    if not np.isfinite(answer).all():
+                        raise non_finite(features)
+                    self.count(len(answer))
                     return answer  # type: ignore[no-any-return]
                 if answer > DECLINED:
                     features, out = self.checked(features, out)
                     answer = self._persist(features, out, answer)
                 self._settled = True
                 if answer == DONE and out is not None:
+                    if not np.isfinite(out).all():
+                        raise non_finite(features)
+                    self.count(len(out))
                     return out
         return super().__call__(features, out)
 
     def run(self, features: Floats, out: Floats) -> None:
-        if np.may_share_memory(features, out):
-            features = features.copy()
         out = np.asarray(out)
         with card.lock:
             if not self._free.alive:
@@ -90,7 +95,7 @@ class ResidentEngine(Engine):
     def path_sizes(self) -> tuple[int, ...]:
         return (1, 37)
 
-    def close(self) -> None:
+    def free(self) -> None:
         with card.lock:
             self._settled = False
             self._free()

@@ -5,8 +5,11 @@ from pathlib import Path
 
 from sparsegate.engines.cuda import card, stamp, with_torch
 from sparsegate.engines.cuda.batches import graph_sizes
-from sparsegate.engines.engine import Engine, Options
+from sparsegate.engines.engine import Options
 from sparsegate.engines.errors import Unsupported
+from sparsegate.engines.tiered import TieredEngine
+
+SERVES_DENSE = False
 
 
 def unavailable() -> str | None:
@@ -29,7 +32,7 @@ def build(model: Path, folder: Path, options: Options) -> None:
     stamp.write(folder, gpu, with_torch.libraries(), kernels=kernels)
 
 
-def load(model: Path, folder: Path, options: Options) -> Engine:
+def load(model: Path, folder: Path, options: Options) -> TieredEngine:
     from sparsegate.engines.lowering import lower
 
     details = stamp.read(folder, with_torch.require("triton"), with_torch.libraries())

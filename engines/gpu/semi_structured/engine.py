@@ -1,24 +1,24 @@
 """Serve the tuned network: one CUDA graph for each batch size."""
 
 import functools
-import math
 
 import torch
 from torch import Tensor
 
 from sparsegate.engines.cuda import batches, card, with_torch
 from sparsegate.engines.cuda.chain import round_up
-from sparsegate.engines.engine import Engine, Floats, LayerRun, Options
-from sparsegate.engines.errors import BadFeatures
+from sparsegate.engines.engine import Floats, LayerRun, Options
+from sparsegate.engines.gpu.device_tiers import DeviceTiers
 from sparsegate.engines.gpu.semi_structured.network import ROWS, Kernel, Network
 from sparsegate.engines.graph import Graph
+from sparsegate.engines.tiered import TieredEngine
 
 
-class SemiStructuredEngine(Engine):
+class SemiStructuredEngine(TieredEngine):
     target = "semi-structured"
 
     def __init__(self, graph: Graph, kernels: dict[int, list[Kernel]], options: Options) -> None:
-        self.input_shape, self.outputs, self.options = graph.input_shape, graph.outputs, options
+        super().__init__(graph.input_shape, graph.outputs, options)
         self._sizes = sorted(kernels)
         self._runs = [
             _layer_run(f"{layer.name} (batch {size})", kernels[size][index])
@@ -41,19 +41,16 @@ class SemiStructuredEngine(Engine):
                 out[rows] = self.replay(piece).cpu().numpy()
 
     def on_device(self, features: Tensor) -> Tensor:
-        """Outputs for features that are already on the GPU, which are checked there for values that are not finite."""
-        wanted = (torch.float32, self.input_shape, torch.device(with_torch.DEVICE))
-        if (found := (features.dtype, tuple(features.shape[1:]), features.device)) != wanted:
-            raise BadFeatures(f"the features' type, sample shape and device must be {wanted}, and are {found}")
-        with card.exclusive():
-            outputs = self.replay(features)
-            # This waits for the GPU, as it must before another caller reuses the graphs' buffers.
-            if len(features) and not math.isfinite(torch.linalg.vector_norm(features.detach(), math.inf)):
-                raise BadFeatures("the features hold a NaN or an infinity: an engine takes only finite values")
+        """Outputs for features that are already on the GPU. Only samples beyond the proven range visit the host."""
+        outputs: Tensor = self._device_tiers(features)
         return outputs
 
+    @functools.cached_property
+    def _device_tiers(self) -> DeviceTiers:
+        return DeviceTiers(self, self.replay, with_torch.DEVICE)
+
     def replay(self, features: Tensor) -> Tensor:
-        """Queue the work with no checks and no lock. It is for timing: serve through `on_device`."""
+        """Queue the work with no checks, no tiers and no lock. It is for timing: serve through `on_device`."""
         if not self._graphs:
             raise ValueError("the semi-structured engine is closed")
         features = features.detach().flatten(1)
@@ -71,7 +68,7 @@ class SemiStructuredEngine(Engine):
     def path_sizes(self) -> tuple[int, ...]:
         return batches.path_sizes(self._sizes)
 
-    def close(self) -> None:
+    def free(self) -> None:
         with card.exclusive():
             self._graphs.clear()
 

@@ -14,9 +14,11 @@ from pathlib import Path
 from sparsegate.engines import cuda
 from sparsegate.engines.cuda import card, stamp
 from sparsegate.engines.cuda.batches import graph_sizes
-from sparsegate.engines.engine import Engine, Options
+from sparsegate.engines.engine import Options
 from sparsegate.engines.errors import HostLacks, Unsupported
+from sparsegate.engines.tiered import TieredEngine
 
+SERVES_DENSE = True
 PLAN = "model.plan"
 OLDEST_MAJOR = 10
 
@@ -42,7 +44,7 @@ def build(model: Path, folder: Path, options: Options) -> None:
     stamp.write(folder, gpu, libraries, sparsity_log=sparsity_lines(log))
 
 
-def load(model: Path, folder: Path, options: Options) -> Engine:
+def load(model: Path, folder: Path, options: Options) -> TieredEngine:
     details = stamp.read(folder, cuda.require("tensorrt"), _libraries())
     from sparsegate.engines.gpu.tensorrt.runtime import TensorRTEngine
 

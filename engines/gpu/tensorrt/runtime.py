@@ -10,20 +10,21 @@ import tensorrt as trt
 
 from sparsegate.engines.cuda import batches, card
 from sparsegate.engines.cuda.session import Session, current
-from sparsegate.engines.engine import Engine, Floats, LayerRun, Options
+from sparsegate.engines.engine import Floats, LayerRun, Options
 from sparsegate.engines.errors import HostLacks
 from sparsegate.engines.gpu.tensorrt import evidence
 from sparsegate.engines.signature import signature
+from sparsegate.engines.tiered import TieredEngine
 
 LOGGER = trt.Logger(trt.Logger.ERROR)  # TensorRT keeps the first logger that it sees, so it must outlive every engine
 
 
-class TensorRTEngine(Engine):
+class TensorRTEngine(TieredEngine):
     target = "tensorrt"
 
     def __init__(self, model: Path, plan: bytes, sparsity_log: list[str], options: Options) -> None:
-        self.options, self._model, self._sparsity_log = options, model, sparsity_log
-        self.input_shape, self.outputs = signature(model)
+        super().__init__(*signature(model), options)
+        self._model, self._sparsity_log = model, sparsity_log
         self._sizes = batches.graph_sizes(options)
         with card.exclusive(), current():
             self._session = Session()
@@ -82,7 +83,7 @@ class TensorRTEngine(Engine):
     def path_sizes(self) -> tuple[int, ...]:
         return batches.path_sizes(self._sizes)
 
-    def close(self) -> None:
+    def free(self) -> None:
         self._free()
 
     def _check_open(self) -> None:

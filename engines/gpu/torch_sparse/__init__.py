@@ -3,8 +3,11 @@
 from pathlib import Path
 
 from sparsegate.engines.cuda import stamp, with_torch
-from sparsegate.engines.engine import Engine, Options
+from sparsegate.engines.engine import Options
 from sparsegate.engines.errors import Unsupported
+from sparsegate.engines.tiered import TieredEngine
+
+SERVES_DENSE = False
 
 
 def unavailable() -> str | None:
@@ -20,7 +23,7 @@ def build(model: Path, folder: Path, options: Options) -> None:
     stamp.write(folder, with_torch.require(), {})
 
 
-def load(model: Path, folder: Path, options: Options) -> Engine:
+def load(model: Path, folder: Path, options: Options) -> TieredEngine:
     from sparsegate.engines.lowering import lower
 
     stamp.read(folder, with_torch.require(), {})

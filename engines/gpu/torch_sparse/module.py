@@ -1,7 +1,6 @@
 """A chain of layers as a torch module, with its 2:4 weights in `torch.sparse.to_sparse_semi_structured` tensors."""
 
-from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -10,26 +9,16 @@ from torch.nn import functional
 
 from sparsegate.engines.cuda import batches, card, with_torch
 from sparsegate.engines.cuda.chain import input_multiplier, padded, round_up, sum_scale
-from sparsegate.engines.engine import Engine, Floats, LayerRun, Options
-from sparsegate.engines.errors import BadFeatures
-from sparsegate.engines.graph import Activation, Graph, Linear
+from sparsegate.engines.engine import Floats, LayerRun, Options
+from sparsegate.engines.gpu.device_tiers import DeviceTiers
+from sparsegate.engines.graph import Graph, Linear
+from sparsegate.engines.tiered import TieredEngine
+from sparsegate.engines.torch_chain import torch_chain
 
 MULTIPLE = 64  # of every axis, which suits both of torch's sparse back ends
 # fp16 holds an INT8 value exactly, and so it does after a division by a power of two. This one, on both factors,
 # keeps their sums from overflowing.
 SHRINK = 128.0
-
-
-def activation_of(activation: Activation) -> Callable[[Tensor], Tensor]:
-    unlike_their_names: dict[str, Callable[[Tensor], Tensor]] = {
-        "identity": nn.Identity(),
-        "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-        "leaky_relu": partial(functional.leaky_relu, negative_slope=activation.alpha),
-        "elu": partial(functional.elu, alpha=activation.alpha),
-        "softmax": partial(functional.softmax, dim=1),
-        "log_softmax": partial(functional.log_softmax, dim=1),
-    }
-    return unlike_their_names.get(activation.kind) or getattr(functional, activation.kind)
 
 
 class CompressedLinear(nn.Module):
@@ -43,7 +32,6 @@ class CompressedLinear(nn.Module):
     def __init__(self, layer: Linear, device: str) -> None:
         super().__init__()
         self.is_int8, self.is_half = layer.is_int8, layer.is_int8 or layer.is_two_four
-        self.activation = activation_of(layer.activation)
         weight, scale = layer.weight, sum_scale(layer)
         if layer.is_int8:
             weight, scale = weight / SHRINK, scale * SHRINK**2
@@ -62,21 +50,14 @@ class CompressedLinear(nn.Module):
         if self.is_half:
             x = functional.pad(x.half(), (0, self.weight.shape[1] - inputs, 0, -rows % MULTIPLE))
         sums = functional.linear(x, self.weight)[:rows, : len(self.bias)]
-        return self.activation(sums.float() * self.scale + self.bias).contiguous()
+        return (sums.float() * self.scale + self.bias).contiguous()
 
 
-class Features(nn.Module):
-    def forward(self, features: Tensor) -> Tensor:
-        if not features.isfinite().all():
-            raise BadFeatures("the features hold a NaN or an infinity: the module takes only finite values")
-        return features.flatten(1)
-
-
-class TorchSparseEngine(Engine):
+class TorchSparseEngine(TieredEngine):
     target = "torch-sparse"
 
     def __init__(self, graph: Graph, options: Options) -> None:
-        self.input_shape, self.outputs, self.options = graph.input_shape, graph.outputs, options
+        super().__init__(graph.input_shape, graph.outputs, options)
         layers = graph.chain()
         self._runs = [
             LayerRun(layer.name, "fp16", "yes", "torch semi-structured")
@@ -85,23 +66,26 @@ class TorchSparseEngine(Engine):
             for layer in layers
         ]
         with card.exclusive(), with_torch.on_stream():
-            modules = [CompressedLinear(layer, with_torch.DEVICE) for layer in layers]
-        self._module: nn.Module | None = nn.Sequential(Features(), *modules).eval()
+            self._chain: nn.Module | None = torch_chain(layers, partial(CompressedLinear, device=with_torch.DEVICE))
 
-    @property
+    @cached_property
     def module(self) -> nn.Module:
-        """What the gate ran: float32 (batch, *input_shape) on the GPU in, and (batch, outputs) out."""
-        if self._module is None:
+        """What the gate ran, with its tiers: float32 (batch, *input_shape) on the GPU in, and (batch, outputs) out."""
+        return DeviceTiers(self, self._open_chain(), with_torch.DEVICE).eval()
+
+    def _open_chain(self) -> nn.Module:
+        if self._chain is None:
             raise ValueError("the torch-sparse engine is closed")
-        return self._module
+        return self._chain
 
     def run(self, features: Floats, out: Floats) -> None:
         with card.exclusive(), with_torch.on_stream():
             for rows, _ in batches.pieces(len(features), batches.graph_sizes(self.options)):
-                out[rows] = self.module(torch.tensor(features[rows], device=with_torch.DEVICE)).cpu().numpy()
+                out[rows] = self._open_chain()(torch.tensor(features[rows], device=with_torch.DEVICE)).cpu().numpy()
 
     def layers(self) -> list[LayerRun]:
         return self._runs
 
-    def close(self) -> None:
-        self._module = None
+    def free(self) -> None:
+        self._chain = None
+        vars(self).pop("module", None)
