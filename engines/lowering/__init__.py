@@ -7,8 +7,8 @@ import numpy as np
 
 from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.graph import Graph, Operation
+from sparsegate.engines.lowering.convert import convert
 from sparsegate.engines.lowering.fuse import fuse
-from sparsegate.engines.lowering.trace import trace
 from sparsegate.engines.signature import read, signature_of
 
 
@@ -19,7 +19,7 @@ def lower(model: Path, window: int = 1, features_first: bool = False) -> Graph:
     if np.prod(input_shape) % window:
         raise Unsupported(f"a sample of shape {input_shape} cannot hold a window of {window} rows")
     # Shapes are worked out at a concrete batch size. A second size shows whether anything depended on the first.
-    first, second = (trace(proto, (batch, *input_shape), window, features_first) for batch in (2, 3))
+    first, second = (convert(proto, (batch, *input_shape), window, features_first) for batch in (2, 3))
     for one, other in zip(first, second, strict=False):
         if len(first) != len(second) or not _same(one, other):
             raise Unsupported(f"node '{one.name}' computes something else at another batch size")
@@ -39,5 +39,5 @@ def _same(one: object, other: object) -> bool:
     return all(_same(getattr(one, name), getattr(other, name)) for name in names)
 
 
-def _wiring(step: Operation) -> list[str]:
-    return [source.name for source in step.sources]
+def _wiring(operation: Operation) -> list[str]:
+    return [source.name for source in operation.sources]

@@ -30,8 +30,8 @@ def matmul(node: Node) -> list[Value]:
     order = np.argsort(lanes.index[0], kind="stable")
     if (np.diff(order) != 1).any():  # reorder the weights once, and not the inputs on every call
         weight, lanes = weight[:, order], Lanes(view, lanes.index[:, order], lanes.rank)
-    step = on_rows(lanes.rows(node.name), _linear(node, view, weight, scale, np.zeros(len(weight))))
-    result = lanes.result(step, [len(weight)], [-1])
+    operation = on_rows(lanes.rows(node.name), _linear(node, view, weight, scale, np.zeros(len(weight))))
+    result = lanes.result(operation, [len(weight)], [-1])
     alpha, beta = node.attributes.get("alpha", 1.0), node.attributes.get("beta", 1.0)
     return [affine(node, result, alpha, beta * node.constant(2, 0.0))]
 
@@ -46,9 +46,9 @@ def conv(node: Node) -> list[Value]:
         raise node.refuse(f"has weights for {weight.shape[1]} channels, and an input with {channels}")
     weight = weight.transpose(0, *axes).reshape(len(weight), -1)
     layer = _linear(node, view, weight, scale, node.constant(2, np.zeros(len(weight))))
-    step = Dense(node.name, (source,), time.places, across.places * len(weight), time, across, channels, layer)
+    operation = Dense(node.name, (source,), time.places, across.places * len(weight), time, across, channels, layer)
     shape = [time.places, across.places][: len(axes) - 1]
-    return [lanes.result(step, [*shape, len(weight)], axes)]
+    return [lanes.result(operation, [*shape, len(weight)], axes)]
 
 
 def pool(node: Node) -> list[Value]:
@@ -58,9 +58,9 @@ def pool(node: Node) -> list[Value]:
     lanes, axes, source, (time, across) = _patches(node, view, kernel)
     kind: Literal["max", "sum"] = "max" if "Max" in node.kind else "sum"
     channels = view.index.shape[1]
-    step = Pool(node.name, (source,), time.places, across.places * channels, time, across, channels, kind)
+    operation = Pool(node.name, (source,), time.places, across.places * channels, time, across, channels, kind)
     shape = [time.places, across.places][: len(axes) - 1]
-    result = lanes.result(step, [*shape, channels], axes)
+    result = lanes.result(operation, [*shape, channels], axes)
     if kind == "max":
         return [result]
     if node.attributes.get("count_include_pad"):
@@ -82,9 +82,9 @@ def reduce(node: Node) -> list[Value]:
     index = np.sort(lanes.index.reshape(len(lanes.index), -1), axis=1)
     source = arranged(node.name, view.of, index.T)
     kind: Literal["max", "sum"] = "max" if node.kind == "ReduceMax" else "sum"
-    step = Pool(node.name, (source,), 1, source.width, Slide(1, source.rows), Slide(1), source.width, kind)
+    operation = Pool(node.name, (source,), 1, source.width, Slide(1, source.rows), Slide(1), source.width, kind)
     index = np.expand_dims(lanes.rank, axes) if node.attributes.get("keepdims", 1) else lanes.rank
-    result = View(step, index, view.batch)
+    result = View(operation, index, view.batch)
     return [affine(node, result, 1 / source.rows, 0.0) if node.kind == "ReduceMean" else result]
 
 
@@ -93,7 +93,7 @@ def _weight(node: Node, view: View, output_axis: int) -> tuple[Array, Array | No
     weight = node.inputs[1]
     if node.constant(1).ndim < 2:
         raise node.refuse("multiplies by a vector, and not by a matrix")
-    if view.step is None:
+    if view.int8_scale is None:
         return np.moveaxis(node.constant(1), output_axis, 0).astype(np.float32, copy=False), None
     if not isinstance(weight, QuantizedWeight) or weight.scale.size != weight.scale.shape[output_axis]:
         raise node.refuse("has INT8 inputs, so it needs int8 weights in [-127, 127] with a scale for each output")
@@ -102,7 +102,7 @@ def _weight(node: Node, view: View, output_axis: int) -> tuple[Array, Array | No
 
 
 def _linear(node: Node, view: View, weight: Array, scale: Array | None, bias: Array) -> Linear:
-    return Linear(node.name, np.ascontiguousarray(weight), scale, bias.astype(np.float32), None, view.step)
+    return Linear(node.name, np.ascontiguousarray(weight), scale, bias.astype(np.float32), None, view.int8_scale)
 
 
 def _ungrouped(weight: Array, groups: int) -> Array:

@@ -49,11 +49,11 @@ class Lanes:
         """An operation that holds the lanes one after another."""
         return arranged(name, self.view.of, by_time(self.view.of, self.index.reshape(len(self.index), -1)))
 
-    def result(self, step: Operation, shape: Sequence[int], axes: Sequence[int]) -> View:
+    def result(self, operation: Operation, shape: Sequence[int], axes: Sequence[int]) -> View:
         """The view of an operation that turns each lane into one of `shape`, whose axes go to `axes`."""
-        size = step.size // len(self.index)
+        size = operation.size // len(self.index)
         index = (self.rank[..., None] * size + np.arange(size)).reshape(*self.rank.shape, *shape)
-        return View(step, np.moveaxis(index, range(-len(axes), 0), axes), self.view.batch)
+        return View(operation, np.moveaxis(index, range(-len(axes), 0), axes), self.view.batch)
 
 
 def compact(node: Node, view: View) -> View:

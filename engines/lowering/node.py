@@ -25,7 +25,7 @@ class View:
     of: Operation
     index: Indices  # shaped like the ONNX value: sample * of.size + position in the operation's matrix
     batch: int
-    step: float | None = None  # set once the value has been rounded to INT8 with this scale
+    int8_scale: float | None = None  # set once the value has been rounded to INT8 with this scale
     integers: bool = False  # between QuantizeLinear and DequantizeLinear
 
 
@@ -77,11 +77,11 @@ class Node:
         return position < len(self.inputs) and self.inputs[position] is not None
 
     def view(self, position: int = 0, rounded: bool = False) -> View:
-        """An input that depends on the features. Only a caller that applies `step` may pass `rounded`."""
+        """An input that depends on the features. Only a caller that applies `int8_scale` may pass `rounded`."""
         value = self.inputs[position]
         if not isinstance(value, View):
             raise self.refuse(f"takes a constant as input {position}, where the native engines need the features")
-        if value.integers or (value.step is not None and not rounded):
+        if value.integers or (value.int8_scale is not None and not rounded):
             raise self.refuse("takes quantized values, and is not an INT8 linear layer or convolution")
         return value
 

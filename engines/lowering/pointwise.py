@@ -129,5 +129,5 @@ def softmax(node: Node) -> list[Value]:
 def _normalize(node: Node, kind: Literal["layer_norm", "softmax", "log_softmax"], axes: range, epsilon: float) -> View:
     lanes = Lanes.of(node, node.view(), axes)
     source = lanes.rows(node.name)
-    step = Normalize(node.name, (source,), source.rows, source.width, kind, lanes.index[0].size, epsilon)
-    return lanes.result(step, lanes.index.shape[1:], axes)
+    operation = Normalize(node.name, (source,), source.rows, source.width, kind, lanes.index[0].size, epsilon)
+    return lanes.result(operation, lanes.index.shape[1:], axes)

@@ -11,7 +11,7 @@ from sparsegate.engines.lowering.node import Node, Value, View
 
 
 def recurrent(node: Node) -> list[Value]:
-    """The states at every step, and the last state. The cell state is not kept."""
+    """The states at every time step, and the last state. The cell state is not kept."""
     kind: Literal["lstm", "gru"] = "lstm" if node.kind == "LSTM" else "gru"
     view = node.view()
     direction = node.attributes.get("direction", "forward")
@@ -31,10 +31,10 @@ def recurrent(node: Node) -> list[Value]:
         products = on_rows(source, Linear(f"{name} input", inward[number], None, inward_bias))
         layer = Linear(f"{name} hidden", around[number], None, around_bias)
         passes.append(Recurrent(name, (products,), source.rows, units, kind, layer, backwards))
-    step = passes[0] if len(passes) == 1 else Concat(node.name, tuple(passes), source.rows, 2 * units)
-    states = lanes.result(step, [source.rows, len(directions), units], [0, 1, 3])
+    operation = passes[0] if len(passes) == 1 else Concat(node.name, tuple(passes), source.rows, 2 * units)
+    states = lanes.result(operation, [source.rows, len(directions), units], [0, 1, 3])
     last = np.stack([states.index[0 if backwards else -1, number] for number, backwards in enumerate(directions)])
-    return [states, View(step, last, view.batch)]
+    return [states, View(operation, last, view.batch)]
 
 
 def _check(node: Node, directions: int, steps: int) -> None:

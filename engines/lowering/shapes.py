@@ -37,12 +37,12 @@ def concat(node: Node) -> list[Value]:
     sources: list[Operation] = [view.of for view in views]
     if len({source.rows for source in sources}) > 1:
         sources = [arranged(node.name, source, np.arange(source.size)[None]) for source in sources]
-    step = Concat(node.name, tuple(sources), sources[0].rows, sum(source.width for source in sources))
+    operation = Concat(node.name, tuple(sources), sources[0].rows, sum(source.width for source in sources))
     parts, start = [], 0
     for view, source in zip(views, sources, strict=True):
-        parts.append(view.index // source.width * step.width + start + view.index % source.width)
+        parts.append(view.index // source.width * operation.width + start + view.index % source.width)
         start += source.width
-    return [View(step, np.concatenate(parts, node.attributes["axis"]), views[0].batch)]
+    return [View(operation, np.concatenate(parts, node.attributes["axis"]), views[0].batch)]
 
 
 def pad(node: Node) -> list[Value]:
@@ -61,8 +61,8 @@ def pad(node: Node) -> list[Value]:
     index = np.moveaxis(
         padded[padded.reshape(view.batch, -1).max(axis=1).argmin()], np.subtract(axes, 1), range(len(axes))
     )
-    step = Gather(node.name, (view.of,), len(index), index[0].size, index.reshape(len(index), -1))
-    return [replace(lanes.result(step, index.shape, axes), step=view.step)]
+    operation = Gather(node.name, (view.of,), len(index), index[0].size, index.reshape(len(index), -1))
+    return [replace(lanes.result(operation, index.shape, axes), int8_scale=view.int8_scale)]
 
 
 def time_axis(view: View, axes: range) -> int:
@@ -75,19 +75,19 @@ def quantize(node: Node) -> list[Value]:
     zero = node.constant(2, np.uint8(0))
     if zero.dtype != np.int8 or zero.any():
         raise node.refuse("is not symmetric INT8: it needs an int8 zero point of 0")
-    return [replace(node.view(), step=_step(node), integers=True)]
+    return [replace(node.view(), int8_scale=_scale(node), integers=True)]
 
 
 def dequantize(node: Node) -> list[Value]:
     value = node.inputs[0]
     if not isinstance(value, View):
         return [_weight(node)]
-    if not value.integers or value.step != _step(node) or node.constant(2, 0).any():
+    if not value.integers or value.int8_scale != _scale(node) or node.constant(2, 0).any():
         raise node.refuse("does not undo the QuantizeLinear before it")
     return [replace(value, integers=False)]
 
 
-def _step(node: Node) -> float:
+def _scale(node: Node) -> float:
     scale = node.constant(1)
     if scale.size != 1 or scale.dtype != np.float32 or not 0 < scale.item() < np.inf:
         raise node.refuse("needs one positive float32 scale for all its activations")

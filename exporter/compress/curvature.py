@@ -13,56 +13,21 @@ import torch
 from torch import Tensor, nn
 
 from sparsegate.exporter.compress.augmentation import answerable
+from sparsegate.exporter.compress.covariance import Covariance
 from sparsegate.exporter.compress.device import best_device
 from sparsegate.exporter.compress.layers import Layer
 from sparsegate.exporter.compress.losses import Logits, contrasts
-from sparsegate.exporter.compress.products import watch
+from sparsegate.exporter.models.observer import observe
 
 WIDEST = 4608  # beyond this, only a matrix's diagonal is kept
 BATCH_FLOATS = 2**24  # for the inputs and results of all layers together
 COPYING = 500  # what moving each of those floats costs, counted in a matrix product's operations
 
 
-class Moments:
-    """The weighted mean and covariance of rows."""
-
-    def __init__(self) -> None:
-        self.total = 0.0
-
-    def add(self, rows: Tensor, weights: Tensor) -> None:
-        width = rows.shape[1]
-        if not self.total:
-            # Sums are taken about the first rows' mean, or a price's variance would drown in its square.
-            self._origin, self._sum = rows.mean(dim=0), rows.new_zeros(width)
-            self._squares = rows.new_zeros((width, width) if width <= WIDEST else (width,))
-        rows = rows - self._origin
-        self.total += float(weights.sum())
-        self._sum += weights @ rows
-        rows *= weights.sqrt()[:, None]
-        if width > WIDEST:
-            self._squares += rows.square().sum(dim=0)
-        else:
-            for start in range(0, width, 512):  # the lower triangle is enough
-                end = start + 512
-                self._squares[start:end, :end].addmm_(rows[:, start:end].T, rows[:, :end])
-
-    @property
-    def mean(self) -> Tensor:
-        return self._origin + self._sum / self.total
-
-    def matrix(self, centred: bool) -> Tensor:
-        """A vector stands for a diagonal matrix."""
-        shift, mean = self._sum / self.total, self.mean * (not centred)
-        if self._squares.dim() == 1:
-            return (self._squares / self.total - shift.square()).clamp(min=0) + mean.square()
-        squares = self._squares.tril() + self._squares.tril(-1).T
-        return squares / self.total - shift.outer(shift) + mean.outer(mean)
-
-
 @dataclass
 class Curvature:
-    inputs: Moments = field(default_factory=Moments)
-    gradients: Moments = field(default_factory=Moments)
+    inputs: Covariance = field(default_factory=lambda: Covariance(widest=WIDEST))
+    gradients: Covariance = field(default_factory=lambda: Covariance(widest=WIDEST))
     examples: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # some input rows, with their gradients
 
 
@@ -83,29 +48,28 @@ def measure(
 ) -> dict[str, Curvature]:
     """The curvature of each layer, by its weight's name, with `kept_rows` example rows from each batch."""
     device, generator = best_device(), torch.Generator().manual_seed(0)
-    model = copy.deepcopy(model).to(device).requires_grad_(False)
+    model = copy.deepcopy(model).to(device)
     curvatures = {layer.weight: Curvature() for layer in layers}
     for batch in batches:
         # cuDNN cannot differentiate a recurrent layer in eval mode.
         with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
-            outputs, seen = watch(model, batch.to(device))
-            if not answerable(outputs).all():
-                outputs, seen = watch(model, batch.to(device)[answerable(outputs)])
-            products = [product for product in seen.products if product.weight in curvatures]
+            seen = observe(model, batch.to(device), curvatures)
+            if not answerable(seen.outputs).all():
+                seen = observe(model, batch.to(device)[answerable(seen.outputs)], curvatures)
             # One random mix of each sample's outputs gives the Gauss-Newton matrix in expectation.
-            signs = (torch.randint(2, outputs.shape, generator=generator) * 2.0 - 1).to(device)
+            signs = (torch.randint(2, seen.outputs.shape, generator=generator) * 2.0 - 1).to(device)
             signs = nn.functional.normalize(contrasts(signs), dim=1)
-            results = [product.result for product in products]
-            found = torch.autograd.grad(logits(outputs), results, signs, materialize_grads=True)
-        for name, curvature in curvatures.items():
-            own = [(product, slope) for product, slope in zip(products, found, strict=True) if product.weight == name]
-            inputs = torch.cat([product.input_rows() for product, _ in own])
-            slopes = torch.cat([product.rows(slope) for product, slope in own])
+            results = [product.result for product in seen.products]
+            found = torch.autograd.grad(logits(seen.outputs), results, signs, materialize_grads=True)
+        for layer in layers:
+            own = [pair for pair in zip(seen.products, found, strict=True) if pair[0].weight == layer.weight]
+            inputs = torch.cat([layer.input_rows(product) for product, _ in own])
+            slopes, curvature = torch.cat([product.rows(slope) for product, slope in own]), curvatures[layer.weight]
             # A row counts by its effect on the outputs: in a window, the last steps matter most.
             effect = slopes.norm(dim=1)
             effect += 0.01 * effect.mean() + 1e-20
             curvature.inputs.add(inputs, effect)
-            curvature.gradients.add(slopes, torch.ones_like(effect))
+            curvature.gradients.add(slopes)
             if kept_rows:
                 kept = torch.arange(len(inputs))
                 if len(kept) > kept_rows:

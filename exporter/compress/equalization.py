@@ -1,35 +1,25 @@
 """Move an INT8 layer's input multiplier into the layer before it, where it costs nothing."""
 
-from collections import Counter
-
 import torch
 from torch import Tensor, nn
 
 from sparsegate.exporter.compress.int8 import Int8Layer
-from sparsegate.exporter.export.folding import Weighted
-from sparsegate.exporter.models.trace import record
+from sparsegate.exporter.models.observer import observe
+from sparsegate.exporter.models.standard import Weighted
 
 COMMUTING = ("relu", "leaky_relu")  # f(m·x) = m·f(x) for m > 0
 
 
 def feeders(model: nn.Module, examples: Tensor) -> dict[str, str]:
     """For each layer that alone reads another's units, through a ReLU, that other layer."""
-    steps = record(model, examples[:2])
-    calls = Counter(id(step.call) for step in steps)
-    owners = Counter(id(tensor) for _, tensor in model.named_parameters(remove_duplicate=False))
-    owners.update(id(tensor) for step in steps for tensor in step.inputs)
-    found = {}
-    for first, middle, last in zip(steps, steps[1:], steps[2:], strict=False):
-        before, after = first.call, last.call
-        if not (isinstance(before, Weighted) and isinstance(after, Weighted) and middle.name.strip("_") in COMMUTING):
+    seen, found = observe(model, examples[:2]), {}
+    for first, middle, last in zip(seen.calls, seen.calls[1:], seen.calls[2:], strict=False):
+        before, after = seen.rescalable(first), last.function
+        if before is None or middle.name not in COMMUTING or not isinstance(after, Weighted):
             continue
         chained = middle.inputs[0] is first.result and last.inputs[0] is middle.result
-        between = {id(first.result), id(middle.result)}
-        readers = sum(any(id(tensor) in between for tensor in step.inputs) for step in steps)
-        private = calls[id(before)] == calls[id(after)] == 1 and all(
-            owners[id(own)] == 1 for own in before.parameters()
-        )
-        if chained and readers == 2 and private and before.weight.dim() == after.weight.dim():
+        readers = {id(call) for between in (first.result, middle.result) for call in seen.readers(between)}
+        if chained and len(readers) == 2 and seen.runs_once(after) and before.weight.dim() == after.weight.dim():
             found[last.name] = first.name
     return found
 

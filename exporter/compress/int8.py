@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsegate.exporter.export.folding import Weighted
+from sparsegate.exporter.models.standard import Weighted
 
 
 class Int8Layer(nn.Module):

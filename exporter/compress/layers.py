@@ -1,13 +1,13 @@
 """A model's weights as compression sees them: which can be compressed, and why the others cannot."""
 
+import copy
 import math
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
-from sparsegate.exporter.compress.products import Watch, watch
+from sparsegate.exporter.models.observer import ForwardPass, Product, observe
 
 PROBE_ROWS = 2
 
@@ -46,19 +46,29 @@ class Layer:
         weight: Tensor = matrix.unflatten(1, (*self.shape[2:], -1)).movedim(-1, 1)
         return (weight.T if self.transposed else weight).contiguous()
 
+    def input_rows(self, product: Product) -> Tensor:
+        """What the matrix multiplies. A convolution's patches are what it makes of an identity matrix."""
+        source = product.source.detach()
+        if self.kind == "conv":
+            source = product.multiply(source, self.from_matrix(torch.eye(self.inputs, device=source.device)), None)
+        return product.rows(source)
+
 
 @torch.no_grad()
 def survey(model: nn.Module, examples: Tensor) -> list[Layer]:
     """Every parameter with two axes or more, in the model's order."""
     probe = examples[:1].expand(PROBE_ROWS, *examples.shape[1:])
-    _, seen = watch(model, probe)
+    seen = observe(model, probe)
     layers = [_describe(name, weight, seen) for name, weight in model.named_parameters() if weight.dim() > 1]
-    outputs = model(probe.clone())
+    twin = copy.deepcopy(model)
+    outputs = twin(probe.clone())
 
     def is_idle(layer: Layer) -> bool:
         """Such as a second head, which the export drops."""
-        spoiled = {layer.weight: torch.full_like(model.get_parameter(layer.weight), torch.nan)}
-        return torch.equal(functional_call(model, spoiled, probe.clone()), outputs)
+        weight = twin.get_parameter(layer.weight).fill_(torch.nan)
+        unchanged = torch.equal(twin(probe.clone()), outputs)
+        weight.copy_(model.get_parameter(layer.weight))
+        return unchanged
 
     idle = "the served output does not depend on it"
     return [replace(layer, obstacle=idle) if not layer.obstacle and is_idle(layer) else layer for layer in layers]
@@ -66,7 +76,7 @@ def survey(model: nn.Module, examples: Tensor) -> list[Layer]:
 
 def prunable(model: nn.Module, examples: Tensor) -> list[str]:
     """The parameters that single weights may be pruned from: never a bias, a norm or an embedding."""
-    _, seen = watch(model, examples[:PROBE_ROWS])
+    seen = observe(model, examples[:PROBE_ROWS])
     fused = ("multi_head_attention_forward", "einsum", "lstm", "gru", "conv1d", "conv2d")
     names = {product.weight for product in seen.products}
     names |= {name for name, function in seen.other_uses.items() if function in fused}
@@ -78,7 +88,7 @@ def flops(layers: list[Layer]) -> float:
     return sum(layer.flops or 2 * layer.size for layer in layers)
 
 
-def _describe(name: str, weight: Tensor, seen: Watch) -> Layer:
+def _describe(name: str, weight: Tensor, seen: ForwardPass) -> Layer:
     products = [product for product in seen.products if product.weight == name]
     other = seen.other_uses.get(name)
     if other in ("conv1d", "conv2d"):

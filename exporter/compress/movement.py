@@ -39,11 +39,15 @@ class Scored(nn.Module):
         self.scores = nn.ParameterList(model.get_parameter(name).detach().abs() * from_magnitudes for name in masks)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        weights = {
-            name: self.model.get_parameter(name) * (mask.to(score) + (score - score.detach()))
+        masked = {
+            self.model.get_parameter(name): self.model.get_parameter(name) * (mask.to(score) + (score - score.detach()))
             for (name, mask), score in zip(self.masks.items(), self.scores, strict=True)
         }
-        outputs: Tensor = torch.func.functional_call(self.model, weights, (inputs,))
+        # One name for each holder: torch's own tying swaps a layer under two names twice, and does not put it back.
+        layers = self.model.named_modules()
+        held = (pair for path, layer in layers for pair in layer.named_parameters(path, recurse=False))
+        weights = {name: masked[weight] for name, weight in held if weight in masked}
+        outputs: Tensor = torch.func.functional_call(self.model, weights, (inputs,), tie_weights=False)
         return outputs
 
     def rank(self, share: float) -> None:

@@ -19,8 +19,8 @@ from sparsegate.exporter.compress.result import Finding
 from sparsegate.exporter.compress.rounding import mean_rounding_error, round_weights
 from sparsegate.exporter.compress.sensitivity import Policy
 from sparsegate.exporter.compress.settings import CompressSettings
-from sparsegate.exporter.export.folding import Weighted, fold_batch_norms
-from sparsegate.exporter.models.trace import is_standard
+from sparsegate.exporter.export.folding import fold_batch_norms
+from sparsegate.exporter.models.standard import Weighted, is_standard
 from sparsegate.exporter.progress import Progress
 
 BUDGET = 3.5e11  # arithmetic operations, at an effort of 1
@@ -103,10 +103,11 @@ def _quantized(
     offset = -(matrix * columns) @ mean_rounding_error(inputs, columns)
     bare = layer.weight in holders
     parts = [tensor.cpu() for tensor in (integers if bare else layer.from_matrix(integers), scale, steps, offset)]
-    return {
-        path: Int8Layer(held, *parts) if isinstance(held, Weighted) else Int8Matrix(weight, *parts)
-        for path, held in holders.items()
+    twins = {
+        held: Int8Layer(held, *parts) if isinstance(held, Weighted) else Int8Matrix(weight, *parts)
+        for held in holders.values()
     }
+    return {path: twins[held] for path, held in holders.items()}  # a layer under two names stays one layer
 
 
 def _with(model: nn.Module, holders: Holders) -> nn.Module:

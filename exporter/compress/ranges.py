@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from sparsegate.exporter.compress.augmentation import Augmenter
 from sparsegate.exporter.compress.device import best_device
 from sparsegate.exporter.compress.layers import Layer
-from sparsegate.exporter.compress.products import watch
 from sparsegate.exporter.compress.rounding import LIMIT
+from sparsegate.exporter.models.observer import observe
 
 OUTWARD_SAMPLES = 1024
 FREE_NOISE = 0.6  # of the median channel's: a channel is widened until its rounding noise comes to this
@@ -45,8 +45,7 @@ def _peaks(model: nn.Module, layers: list[Layer], batches: Iterable[Tensor]) -> 
     model = copy.deepcopy(model).to(device)
     peaks = {layer.weight: torch.zeros(layer.shape[1], device=device) for layer in layers}
     for batch in batches:
-        for product in watch(model, batch.to(device))[1].products:
-            if product.weight in peaks:
-                found = product.rows(product.source).abs().nan_to_num_(0, 0).amax(dim=0)
-                peaks[product.weight] = peaks[product.weight].maximum(found)
+        for product in observe(model, batch.to(device), peaks).products:
+            found = product.rows(product.source).abs().nan_to_num_(0, 0).amax(dim=0)
+            peaks[product.weight] = peaks[product.weight].maximum(found)
     return peaks

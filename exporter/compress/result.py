@@ -6,12 +6,7 @@ from torch import nn
 
 from sparsegate.exporter.compress.masks import Masks
 from sparsegate.exporter.compress.recipe import Recipe
-from sparsegate.parity.errors import BadInput
 from sparsegate.parity.records import LayerRecord, TrainingRecord
-
-
-class NoEffect(BadInput):
-    """A recipe would leave this model as it is."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from sparsegate.exporter.compress.layers import Layer, flops
-from sparsegate.exporter.compress.result import NoEffect
+from sparsegate.exporter.errors import NoEffect
 from sparsegate.parity.errors import BadInput
 
 

@@ -14,14 +14,15 @@ from sparsegate.exporter.compress.describe import describe
 from sparsegate.exporter.compress.device import device_for
 from sparsegate.exporter.compress.layers import Layer, survey
 from sparsegate.exporter.compress.masks import sparsity
-from sparsegate.exporter.compress.products import watch
 from sparsegate.exporter.compress.recipe import METHODS, Recipe
 from sparsegate.exporter.compress.recovery import distil
 from sparsegate.exporter.compress.result import Compressed as Compressed
-from sparsegate.exporter.compress.result import Finding, NoEffect, Pruned
+from sparsegate.exporter.compress.result import Finding, Pruned
 from sparsegate.exporter.compress.sensitivity import no_effect
 from sparsegate.exporter.compress.settings import CompressSettings
+from sparsegate.exporter.errors import NoEffect
 from sparsegate.exporter.models.attention import explicit_attention
+from sparsegate.exporter.models.observer import observe
 from sparsegate.exporter.progress import Progress, silent
 from sparsegate.parity.errors import BadInput
 
@@ -109,8 +110,8 @@ def quantize(
 def _checked_layers(model: nn.Module, data: TrainingData, settings: CompressSettings) -> list[Layer]:
     """Report what would stop a later stage before any time is spent."""
     with torch.enable_grad():
-        outputs, seen = watch(model, data.spread(2))
-    if seen.products and not outputs.requires_grad:
+        seen = observe(model, data.spread(2))
+    if seen.products and not seen.outputs.requires_grad:
         raise BadInput(
             f"{type(model).__name__} gives outputs with no gradient, and compression needs one. Take no_grad, "
             "inference_mode and detach out of its forward, and leave the argmax to [decision]."

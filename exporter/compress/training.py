@@ -14,6 +14,7 @@ from sparsegate.exporter.compress.data import TrainingData as TrainingData
 from sparsegate.exporter.compress.device import best_device, tensor_cores
 from sparsegate.exporter.compress.losses import Loss
 from sparsegate.exporter.compress.masks import Masks, apply_masks
+from sparsegate.exporter.errors import ExporterError
 from sparsegate.exporter.progress import Progress, silent
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.records import TrainingRecord
@@ -26,7 +27,7 @@ DIVERGENCE = 100  # times the loss at the start
 Optimizer = Callable[[nn.Module, float], torch.optim.Optimizer]
 
 
-class Diverged(BadInput):
+class Diverged(ExporterError, BadInput):
     """Training stopped early. The model's weights are no longer of use."""
 
     def __init__(self, history: list[TrainingRecord], samples: int, symptom: str, key: str) -> None:

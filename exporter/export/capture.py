@@ -11,15 +11,24 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.onnx._internal.exporter._errors import DispatchError
 from torch.overrides import TorchFunctionMode
 
+from sparsegate.exporter.errors import Unexportable
 from sparsegate.exporter.models.blame import explain, root_cause, user_line
-from sparsegate.parity.errors import BadInput
 
-FIXES = {  # by a phrase in torch's error
-    "data-dependent": "Python may not branch on a tensor's values: use torch.where or clamp in place of if and item().",
-    "numpy": "Stay in torch: NumPy calls cannot be exported.",
-    "No ONNX function": "ONNX has no such operator: write it with simpler ones.",
+
+class _LeavesTorch(Exception):
+    """A forward hands a tensor to NumPy."""
+
+
+FIXES = {
+    GuardOnDataDependentSymNode: (
+        "Python may not branch on a tensor's values: use torch.where or clamp in place of if and item()."
+    ),
+    _LeavesTorch: "Stay in torch: NumPy calls cannot be exported.",
+    DispatchError: "ONNX has no such operator: write it with simpler ones.",
 }
 USUAL_FIX = "Keep forward to torch operations on its input, with no branch on values and no change to the module."
 
@@ -36,17 +45,16 @@ def capture(model: nn.Module, example: Tensor) -> ExportedProgram:
     if bounds is None or bounds.lower > 2 or bounds.upper < 2**31 - 1:
         places = [guard.sloc.framework_loc for guard in shapes.guards]
         line = user_line(place for place in places if isinstance(place, traceback.FrameSummary))
-        raise BadInput(
+        raise Unexportable(
             f"{type(model).__name__} cannot be exported, because its forward fixes the batch size{line}. Use "
             "x.shape[0] or -1 for the batch, and do not loop over it, compare it or pass it to int()."
         )
     return program
 
 
-def refusal(model: nn.Module, error: Exception) -> BadInput:
-    text = str(root_cause(error))
-    fix = next((fix for phrase, fix in FIXES.items() if phrase in text), USUAL_FIX)
-    return BadInput(f"{type(model).__name__} cannot be exported. {explain(error)}. {fix}")
+def refusal(model: nn.Module, error: Exception) -> Unexportable:
+    fix = FIXES.get(type(root_cause(error)), USUAL_FIX)
+    return Unexportable(f"{type(model).__name__} cannot be exported. {explain(error)}. {fix}")
 
 
 @contextmanager
@@ -68,6 +76,8 @@ class _BatchSafeSqueeze(TorchFunctionMode):
     """Name the axes of a bare `squeeze()`, so that ONNX keeps the batch axis of a lone sample."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.numpy, Tensor.__array__):
+            raise _LeavesTorch("a tensor becomes an array")
         if func in (torch.squeeze, Tensor.squeeze, torch.ops.aten.squeeze.default) and len(args) == 1 and not kwargs:
             axes = [axis for axis, size in enumerate(args[0].shape) if isinstance(size, int) and size == 1]
             return args[0].squeeze(axes) if axes else args[0]

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from sparsegate.engines.onnx_runtime import library
+from sparsegate.exporter.errors import Unexportable
 from sparsegate.parity.data.market import Floats
-from sparsegate.parity.errors import BadInput
 
 ROWS = 32
 BATCH_SIZES = (1, 2, 13, ROWS)
@@ -16,7 +16,7 @@ FLOAT_NOISE, ROUNDING_NOISE = 1e-5, 1e-3
 
 
 def check_export(model: nn.Module, graph: bytes, examples: Floats, quantized: bool) -> None:
-    """Raise BadInput unless the graph gives the model's outputs at every batch size.
+    """Raise Unexportable unless the graph gives the model's outputs at every batch size.
 
     Runtimes round differently, and under INT8 that sometimes moves an activation by a whole step. So the limits are
     measured on the model: its typical row may move as far as float noise in the features moves it. Under INT8 its worst
@@ -25,7 +25,7 @@ def check_export(model: nn.Module, graph: bytes, examples: Floats, quantized: bo
     features = examples[np.linspace(0, len(examples) - 1, ROWS).astype(np.int64)]
     expected = _run(model, features)
     if not np.isfinite(expected).all():
-        raise BadInput(
+        raise Unexportable(
             f"{type(model).__name__} gives NaN or infinity on finite features. Check their scaling and order."
         )
 
@@ -44,10 +44,10 @@ def check_export(model: nn.Module, graph: bytes, examples: Floats, quantized: bo
             parts = [session.run(None, {"features": features[at : at + size]})[0] for at in range(0, ROWS, size)]
             errors = _row_errors(np.concatenate(parts), expected)
         except Exception as error:
-            raise BadInput(f"{fault}: {error}. {advice}") from error
+            raise Unexportable(f"{fault}: {error}. {advice}") from error
         for which, found, limit in (("median", np.median(errors), typical_limit), ("worst", errors.max(), worst_limit)):
             if not found <= limit:
-                raise BadInput(
+                raise Unexportable(
                     f"{fault}: the {which} row is off by {found:.3g}, where {limit:.3g} is allowed. {advice}"
                 )
 

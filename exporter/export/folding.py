@@ -1,44 +1,34 @@
 """Fold BatchNorm into a neighbouring layer wherever the result is exactly the same function."""
 
 import copy
-from collections import Counter, defaultdict
 
 import torch
 from torch import Tensor, nn
 
-from sparsegate.exporter.models.trace import BATCH_NORMS, CONVOLUTIONS, Step, record
-
-Weighted = nn.Linear | nn.Conv1d | nn.Conv2d
+from sparsegate.exporter.models.observer import Call, observe
+from sparsegate.exporter.models.replace import replace_layer
+from sparsegate.exporter.models.standard import BATCH_NORMS, Weighted, pads_with_zeros
 
 
 def fold_batch_norms(model: nn.Module, examples: Tensor) -> nn.Module:
     """A copy in eval mode, in which each folded norm is an nn.Identity. Weights are only scaled, so zeros stay."""
     model = copy.deepcopy(model).eval()
-    steps = record(model, examples[:2])
-    uses = Counter(id(step.call) for step in steps)
-    owners = Counter(id(tensor) for _, tensor in model.named_parameters(remove_duplicate=False))
-    owners.update(id(tensor) for step in steps for tensor in step.inputs)
-    producer, readers = {}, defaultdict(list)
-    for step in steps:
-        producer.update({id(tensor): step for tensor in step.outputs if id(tensor) not in producer})
-        for tensor in step.inputs:
-            readers[id(tensor)].append(step)
+    seen = observe(model, examples[:2])
 
-    def private(step: Step) -> Weighted | None:
-        """The step's layer, if its units lie on axis 1 and nothing else uses its weights."""
-        layer = step.call
-        if not isinstance(layer, Weighted) or step.outputs[0].dim() != layer.weight.dim():
-            return None
-        return layer if uses[id(layer)] == 1 and all(owners[id(own)] == 1 for own in layer.parameters()) else None
+    def foldable(call: Call) -> Weighted | None:
+        """The call's layer, if its units lie on axis 1 and nothing else uses its weights."""
+        layer = seen.rescalable(call)
+        return layer if layer is not None and call.result.dim() == layer.weight.dim() else None
 
-    for index, step in enumerate(steps):
-        norm = step.call
-        if not isinstance(norm, BATCH_NORMS) or norm.running_mean is None or uses[id(norm)] > 1:
+    for index, call in enumerate(seen.calls):
+        norm = call.function
+        if not isinstance(norm, BATCH_NORMS) or norm.running_mean is None or not seen.runs_once(norm):
             continue
-        source = id(step.inputs[0])
-        before = private(producer[source]) if source in producer and len(readers[source]) == 1 else None
-        after = [private(reader) for reader in readers[id(step.outputs[0])]]
-        overwritten = any(id(tensor) == source for later in steps[index:] for tensor in later.outputs)
+        source = call.inputs[0]
+        writers = [place for place, other in enumerate(seen.calls) if any(own is source for own in other.outputs)]
+        before = foldable(seen.calls[writers[0]]) if writers and len(seen.readers(source)) == 1 else None
+        after = [foldable(reader) for reader in seen.readers(call.result)]
+        overwritten = any(place > index for place in writers)
         if before is not None:
             _scale_outputs(before, *_affine(norm))
         elif not overwritten and all(map(_sees_only_inputs, after)):
@@ -46,19 +36,8 @@ def fold_batch_norms(model: nn.Module, examples: Tensor) -> nn.Module:
                 _scale_inputs(layer, *_affine(norm))
         else:
             continue
-        for name, member in list(model.named_modules(remove_duplicate=False)):
-            if member is norm:
-                model.set_submodule(name, nn.Identity())
+        replace_layer(model, norm, nn.Identity())
     return model
-
-
-def pads_with_zeros(layer: nn.Module) -> bool:
-    """Such a layer sees zeros at the edges, where a bias cannot stand in for a shift of its input."""
-    return (
-        isinstance(layer, CONVOLUTIONS)
-        and layer.padding_mode == "zeros"
-        and any(layer._reversed_padding_repeated_twice)
-    )
 
 
 def _sees_only_inputs(layer: Weighted | None) -> bool:

@@ -7,14 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
 
+from sparsegate.exporter.errors import BrokenPattern
 from sparsegate.parity.records import LayerRecord
-
-
-class BrokenPattern(RuntimeError):
-    """A fault of the compression or the export, never of the user."""
 
 
 def check_two_four(path: Path, layers: Sequence[LayerRecord]) -> None:
@@ -23,7 +20,7 @@ def check_two_four(path: Path, layers: Sequence[LayerRecord]) -> None:
     The export renames, splits and stacks weights, so layers are matched by the shape of a row and their count of rows.
     """
     rows: Counter[tuple[int, int]] = Counter()
-    for weight in _weights(onnx.load(path).graph):
+    for weight in _weights(ir.load(path).graph):
         if _is_two_four(weight):
             rows[weight.shape[1], math.prod(weight.shape[2:])] += len(weight)
     claimed = [layer for layer in layers if layer.pattern == "2:4"]
@@ -40,24 +37,28 @@ def _is_two_four(weight: NDArray[Any]) -> bool:
     return bool(groups.max() <= 2)
 
 
-def _weights(graph: onnx.GraphProto) -> Iterator[NDArray[Any]]:
+def _weights(graph: ir.Graph) -> Iterator[NDArray[Any]]:
     """Each constant weight as (outputs, inputs, *kernel)."""
-    constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    for node in graph.node:
-        attributes = {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
-        first, second, third = (constants.get(name) for name in [*node.input, "", "", ""][:3])
+    for node in graph:
+        first, second, third = map(_constant, [*node.inputs, None, None, None][:3])
         match node.op_type:
-            case "DequantizeLinear" if first is not None:
-                constants[node.output[0]] = first  # symmetric, so its zeros are the float weight's
-            case "Transpose" if first is not None:
-                constants[node.output[0]] = first.transpose(attributes.get("perm"))
             case "Conv" if second is not None:
                 yield second
             case "Gemm" if second is not None:
-                yield second if attributes.get("transB") else second.T
+                yield second if node.attributes.get_int("transB") else second.T
             case "MatMul" if second is not None and second.ndim == 2:
                 yield second.T
             case "MatMul" if first is not None and first.ndim == 2:
                 yield first
             case "LSTM" | "GRU":
                 yield from (direction for stack in (second, third) if stack is not None for direction in stack)
+
+
+def _constant(value: ir.Value | None) -> NDArray[Any] | None:
+    """INT8 weights are symmetric, so their integers have the float weights' zeros."""
+    if value is None or (node := value.producer()) is None:
+        return None if value is None or value.const_value is None else value.const_value.numpy()
+    weight = _constant(node.inputs[0]) if node.op_type in ("DequantizeLinear", "Transpose") else None
+    if weight is not None and node.op_type == "Transpose":
+        return weight.transpose(node.attributes.get_ints("perm"))
+    return weight

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsegate.exporter.models.trace import RECURRENT, is_standard
+from sparsegate.exporter.models.replace import replace_layer
+from sparsegate.exporter.models.standard import RECURRENT, is_standard
 
 GATE_ORDER = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2]}  # torch's ifgo and rzn, as ONNX's iofc and zrh
 
 
 def replace_recurrent(model: nn.Module) -> None:
     """After this, `model` can be exported but no longer run."""
-    for name, layer in list(model.named_modules(remove_duplicate=False)):
+    for layer in list(model.modules()):
         if isinstance(layer, RECURRENT) and is_standard(layer) and not layer.proj_size:
-            model.set_submodule(name, _Recurrent(layer))
+            replace_layer(model, layer, _Recurrent(layer))
 
 
 class _Recurrent(nn.Module):

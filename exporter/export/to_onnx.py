@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from sparsegate.exporter.errors import Unexportable
 from sparsegate.exporter.export.capture import capture, refusal
 from sparsegate.exporter.export.compare import check_export
 from sparsegate.exporter.export.folding import fold_batch_norms
@@ -17,7 +18,6 @@ from sparsegate.exporter.export.recurrent import replace_recurrent
 from sparsegate.exporter.export.tidy import tidy
 from sparsegate.exporter.models.attention import explicit_attention
 from sparsegate.parity.data.market import Floats
-from sparsegate.parity.errors import BadInput
 
 OPSET = 20
 TRACED_BATCH = 7  # torch treats sizes 0 and 1 as constants
@@ -38,7 +38,7 @@ def export_onnx(model: nn.Module, examples: Floats, path: Path) -> None:
                 opset_version=OPSET,
                 verbose=False,
             )
-    except BadInput:
+    except Unexportable:
         raise
     except Exception as error:
         raise refusal(model, error) from error

@@ -5,6 +5,8 @@ import copy
 import torch
 from torch import Tensor, nn
 
+from sparsegate.exporter.models.replace import replace_layer
+
 
 class Attention(nn.Module):
     """Takes the place of nn.MultiheadAttention. Its heads together may be narrower than its input."""
@@ -57,13 +59,12 @@ class Attention(nn.Module):
 def explicit_attention(model: nn.Module) -> nn.Module:
     """A copy of `model` that computes the same, with every standard nn.MultiheadAttention replaced."""
     model = copy.deepcopy(model)
-    replaced: dict[nn.Module, Attention] = {}
-    for name, layer in list(model.named_modules(remove_duplicate=False)):
+    for layer in list(model.modules()):
         if isinstance(layer, nn.TransformerEncoder):
             layer.use_nested_tensor = False
         standard = type(layer) is nn.MultiheadAttention and layer._qkv_same_embed_dim
         if standard and isinstance(layer, nn.MultiheadAttention) and layer.bias_k is None and not layer.add_zero_attn:
-            model.set_submodule(name, replaced.setdefault(layer, Attention(layer)))
+            replace_layer(model, layer, Attention(layer))
     return model
 
 

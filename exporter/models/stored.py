@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from sparsegate.exporter.models.attention import Attention, explicit_attention
 from sparsegate.exporter.models.baking import bake_weights
-from sparsegate.exporter.models.resize import replace_tensor
+from sparsegate.exporter.models.replace import replace_tensor
 from sparsegate.parity.errors import BadInput
 
 FORMAT_VERSION = 1
@@ -23,10 +23,11 @@ WEIGHT, MASK = "weight/", "mask/"
 def save_compressed(model: nn.Module, masks: Mapping[str, Tensor], path: Path) -> None:
     tensors = {WEIGHT + name: tensor for name, tensor in model.state_dict().items()}
     tensors |= {MASK + name: mask for name, mask in masks.items()}
+    layers = model.named_modules(remove_duplicate=False)
     layout = {
         "version": FORMAT_VERSION,
         "sizes": {name: _sizes(layer) for name, layer in model.named_modules()},
-        "identities": [name for name, layer in model.named_modules() if isinstance(layer, nn.Identity)],
+        "identities": [name for name, layer in layers if isinstance(layer, nn.Identity)],
         "explicit_attention": any(isinstance(layer, Attention) for layer in model.modules()),
     }
     copies = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}

@@ -13,7 +13,7 @@ from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.release.manifest import MODEL, WEIGHTS
 from sparsegate.engines.timing import measure
 from sparsegate.exporter.compress.recipe import Recipe
-from sparsegate.exporter.compress.result import NoEffect
+from sparsegate.exporter.errors import NoEffect
 from sparsegate.exporter.pipeline.building import trial_engine
 from sparsegate.exporter.pipeline.cache import digest
 from sparsegate.exporter.pipeline.candidate import DENSE, Candidate

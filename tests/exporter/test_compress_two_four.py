@@ -8,9 +8,7 @@ from calibration import relative_error, training_data
 from torch import nn
 
 from sparsegate.exporter.compress import curvature, stages, two_four
-from sparsegate.exporter.compress.layers import survey
 from sparsegate.exporter.compress.losses import Logits
-from sparsegate.exporter.compress.products import watch
 from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.compress.settings import CompressSettings
 from sparsegate.parity.errors import BadInput
@@ -69,15 +67,6 @@ def test_second_order_beats_magnitude_on_new_rows():
     assert errors["second-order"] < errors["magnitude"] / 3
 
 
-def test_moments_survive_a_large_mean():
-    rows = 580 + 0.01 * torch.randn(4000, 600, generator=torch.Generator().manual_seed(0))
-    weights, moments = torch.linspace(0.1, 1, 4000), curvature.Moments()
-    for part in torch.arange(4000).split(1500):
-        moments.add(rows[part], weights[part])
-    expected = np.cov(rows.double().numpy().T, aweights=weights.numpy(), ddof=0)
-    np.testing.assert_allclose(moments.matrix(centred=True), expected, atol=1e-7)
-
-
 def test_layers_too_wide_for_full_moments_are_still_compressed(monkeypatch):
     monkeypatch.setattr(curvature, "WIDEST", 20)
     dense, data = MLP.make(), training_data(MLP)
@@ -87,38 +76,6 @@ def test_layers_too_wide_for_full_moments_are_still_compressed(monkeypatch):
     assert any(layer.pattern == "2:4" and layer.precision == "int8" for layer in compressed.layers)
     inputs = data.spread(256)
     assert relative_error(compressed.model, dense, inputs) < relative_error(magnitude.model, dense, inputs)
-
-
-@pytest.mark.parametrize("cell", [nn.LSTM, nn.GRU, nn.RNN])
-@pytest.mark.parametrize("options", [{}, {"num_layers": 2, "bidirectional": True, "batch_first": True, "bias": False}])
-def test_unrolling_computes_what_torch_does(cell, options):
-    class Everything(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.rnn = cell(5, 6, **options)
-
-        def forward(self, x):
-            steps, state = self.rnn(x)
-            parts = [steps, *(state if isinstance(state, tuple) else [state])]
-            return torch.cat([part.reshape(len(x), -1) for part in parts], dim=1)
-
-    model, x = Everything(), torch.randn(3, 3, 5)
-    outputs, seen = watch(model, x)
-    torch.testing.assert_close(outputs, model(x))
-    assert {product.weight for product in seen.products} == {n for n, p in model.named_parameters() if p.dim() == 2}
-
-
-@pytest.mark.parametrize("name", ["deeplob", "conv1d", "tabl", "gru"])
-def test_input_rows_times_the_matrix_give_each_product(name):
-    family = zoo.FAMILIES[name]
-    model, x = family.make(), torch.from_numpy(family.inputs(3))
-    layers = {layer.weight: layer for layer in survey(model, x)}
-    for product in watch(model, x)[1].products:
-        layer, weight = layers[product.weight], model.get_parameter(product.weight)
-        bias = model.get_parameter(product.bias) if product.bias else 0
-        expected = product.input_rows() @ layer.to_matrix(weight).T + bias
-        torch.testing.assert_close(product.rows(product.result), expected, atol=1e-5, rtol=1e-4)
-        assert torch.equal(layer.from_matrix(layer.to_matrix(weight)), weight)
 
 
 def test_a_sensitive_layer_stays_dense_and_the_settings_override_that():

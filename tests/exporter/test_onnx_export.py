@@ -8,9 +8,10 @@ from spellings import Forward
 from torch import nn
 
 from sparsegate.engines.onnx_runtime import library
+from sparsegate.exporter.errors import BrokenPattern
 from sparsegate.exporter.export.compare import check_export
 from sparsegate.exporter.export.folding import fold_batch_norms
-from sparsegate.exporter.export.pattern import BrokenPattern, check_two_four
+from sparsegate.exporter.export.pattern import check_two_four
 from sparsegate.exporter.export.to_onnx import export_onnx
 from sparsegate.exporter.models.outputs import standardise
 from sparsegate.parity.errors import BadInput

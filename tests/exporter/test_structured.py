@@ -13,7 +13,7 @@ from torch import nn
 from sparsegate.exporter.compress.structured import kept_units, prunable, prune_structured
 from sparsegate.exporter.compress.structured.follow import find_structure
 from sparsegate.exporter.compress.structured.rebuild import masked, rebuilt
-from sparsegate.exporter.compress.structured.selection import Evidence, select
+from sparsegate.exporter.compress.structured.selection import InputMoments, select
 from sparsegate.exporter.compress.structured.units import Group
 from sparsegate.exporter.export.folding import fold_batch_norms
 from sparsegate.exporter.models.attention import explicit_attention
@@ -105,14 +105,14 @@ def test_duplicate_dead_and_unused_units_go_at_no_cost():
     assert error(prune_structured(model, 0.5, x), model, fresh) < 0.01 * float(model(fresh).var(dim=0).mean().detach())
 
 
-@pytest.mark.parametrize("span", [1, 3])
-def test_selection_matches_greedy_search_by_brute_force(span):
-    torch.manual_seed(span)
+@pytest.mark.parametrize("size", [1, 3])
+def test_selection_matches_greedy_search_by_brute_force(size):
+    torch.manual_seed(size)
     units = 12
-    mix, slopes = torch.randn(2, units * span, 200, dtype=torch.float64)
+    mix, slopes = torch.randn(2, units * size, 200, dtype=torch.float64)
     mix[1:] += 0.5 * mix[:-1].clone()
     covariance, sensitivity = mix @ mix.T / 200, slopes[:, :20] @ slopes[:, :20].T
-    ids = torch.arange(1, units + 1).repeat(span)
+    ids = torch.arange(1, units + 1).repeat(size)
 
     def loss(kept):
         own = torch.isin(ids, torch.tensor(kept) + 1)
@@ -122,7 +122,7 @@ def test_selection_matches_greedy_search_by_brute_force(span):
     kept = list(range(units))
     while len(kept) > 5:
         kept = min(([unit for unit in kept if unit != gone] for gone in kept), key=loss)
-    assert select(Group([], ids.unique()), 5, [Evidence(ids, covariance, sensitivity)]).tolist() == kept
+    assert select(Group([], ids.unique()), 5, [InputMoments(ids, covariance, sensitivity)]).tolist() == kept
 
 
 def test_a_wide_flattened_map_is_fitted_by_channel():

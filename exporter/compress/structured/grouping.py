@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sparsegate.exporter.compress.structured.units import FIXED, Group, Slot, Structure
 
@@ -52,9 +52,10 @@ class Ties:
         for unit in ids.long().unique().tolist():
             self.reasons.setdefault(unit, reason)
 
-    def structure(self, model: nn.Module, borrowed: list[Tensor]) -> Structure:
-        """`borrowed` are the tensors that forward passed to a function itself."""
-        self._block_shared(model, borrowed)
+    def structure(self, shared: set[str]) -> Structure:
+        for slot in (*self.writers.values(), *self.followers.values(), *self.readers.values()):
+            if slot.name in shared:
+                self.block(slot.ids, f"{slot.name} is also used elsewhere")
         roots = torch.tensor([self._root(unit) for unit in range(len(self.parents))])
         writers, followers, readers = (
             [replace(slot, ids=roots[slot.ids]) for slot in slots.values()]
@@ -79,17 +80,6 @@ class Ties:
         for group in groups.values():  # the levels of a recurrent stack have one width between them
             group.reason = group.reason or next((blocked[layer] for layer in group.layers if layer in blocked), None)
         return Structure(len(roots), list(groups.values()), writers, followers, readers)
-
-    def _block_shared(self, model: nn.Module, borrowed: list[Tensor]) -> None:
-        parameters = {
-            f"{path}.{name}": id(tensor)
-            for path, layer in model.named_modules()
-            for name, tensor in layer.named_parameters(recurse=False)
-        }
-        uses = Counter([*parameters.values(), *map(id, borrowed)])
-        for slot in (*self.writers.values(), *self.followers.values(), *self.readers.values()):
-            if slot.name in parameters and uses[parameters[slot.name]] > 1:
-                self.block(slot.ids, f"{slot.name} is also used elsewhere")
 
     def _add(self, slots: dict[str, Slot], slot: Slot) -> None:
         if slot.name in slots:  # a layer that is called twice reads the same columns both times

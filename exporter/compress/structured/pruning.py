@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from sparsegate.exporter.compress.result import NoEffect
 from sparsegate.exporter.compress.structured.follow import find_structure
 from sparsegate.exporter.compress.structured.rebuild import masked, rebuilt
 from sparsegate.exporter.compress.structured.refit import refit
 from sparsegate.exporter.compress.structured.selection import gather, select
 from sparsegate.exporter.compress.structured.units import Group, Structure
+from sparsegate.exporter.errors import NoEffect
 from sparsegate.exporter.models.attention import explicit_attention
 from sparsegate.exporter.models.blame import user_line
 from sparsegate.parity.errors import BadInput
@@ -55,8 +55,8 @@ def prune_structured(
         raise NoEffect(f"structured:{fraction} would remove nothing from {type(model).__name__}. {listed}")
     pruned_ids = torch.cat([group.ids for group, _ in counts])
     readers = [slot for slot in structure.readers if torch.isin(slot.ids, pruned_ids).any()]
-    evidence = gather(dense, readers, inputs[:: math.ceil(len(inputs) / CHOOSING_SAMPLES)])
-    keep = structure.keeping([(group, select(group, count, evidence)) for group, count in counts])
+    moments = gather(dense, readers, inputs[:: math.ceil(len(inputs) / CHOOSING_SAMPLES)])
+    keep = structure.keeping([(group, select(group, count, moments)) for group, count in counts])
     small = _checked_rebuild(dense, structure, keep, inputs)
     refit(small, dense, structure, keep, inputs)
     return small.to(next(model.parameters()).device)

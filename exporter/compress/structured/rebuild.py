@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sparsegate.exporter.compress.structured.taps import as_rows, tapped
 from sparsegate.exporter.compress.structured.units import Group, Slot, Structure
-from sparsegate.exporter.export.folding import pads_with_zeros
-from sparsegate.exporter.models.resize import replace_tensor
-from sparsegate.exporter.models.trace import BATCH_NORMS, CONVOLUTIONS, RECURRENT
+from sparsegate.exporter.models.observer import observe
+from sparsegate.exporter.models.replace import replace_tensor
+from sparsegate.exporter.models.standard import BATCH_NORMS, CONVOLUTIONS, RECURRENT, pads_with_zeros
 
 # What users call the sizes that change. A wrong match shows when the rebuilt model is compared with the masked one.
 HEAD_COUNT = re.compile(r"(n|num)?_?(attention_|attn_)?h(eads?)?")
@@ -50,12 +49,9 @@ def rebuilt(model: nn.Module, structure: Structure, keep: Tensor, examples: Tens
         gone = ~keep[slot.ids]
         add_to_bias(model, slot, torch.einsum("oi...,i->o", model.get_parameter(slot.name)[:, gone], rows[0, gone]))
     slots = [*structure.writers, *structure.readers, *structure.followers]
-    slots += [Slot(slot.layer, "bias", 0, slot.ids) for slot in structure.writers if _gained_bias(model, slot, slots)]
     for slot in slots:
-        layer = model.get_submodule(slot.layer)
-        if slot.tensor:
-            indices = keep[slot.ids].nonzero()[:, 0]
-            replace_tensor(model, slot.name, getattr(layer, slot.tensor).index_select(slot.axis, indices))
+        if (tensor := getattr(model.get_submodule(slot.layer), slot.tensor, None)) is not None:
+            replace_tensor(model, slot.name, tensor.index_select(slot.axis, keep[slot.ids].nonzero()[:, 0]))
     for slot in slots:
         _restate_sizes(model.get_submodule(slot.layer), int(keep[slot.ids].sum()))
     for group in structure.groups:
@@ -69,15 +65,10 @@ def add_to_bias(model: nn.Module, reader: Slot, shift: Tensor) -> None:
         replace_tensor(model, f"{reader.layer}.{reader.bias}", shift if bias is None else bias + shift)
 
 
-def _gained_bias(model: nn.Module, writer: Slot, slots: list[Slot]) -> bool:
-    has_bias = isinstance(getattr(model.get_submodule(writer.layer), "bias", None), Tensor)
-    return has_bias and all(slot.name != f"{writer.layer}.bias" for slot in slots)
-
-
 def _inputs(model: nn.Module, structure: Structure, keep: Tensor, examples: Tensor) -> list[tuple[Slot, Tensor]]:
     readers = [slot for slot in structure.readers if not keep[slot.ids].all()]
-    _, seen = tapped(model, readers, examples)
-    return [(slot, as_rows(model, slot, seen[slot.name])) for slot in readers]
+    seen = observe(model, examples, [slot.name for slot in readers])
+    return [(slot, seen.inputs_of(slot.name)) for slot in readers]
 
 
 def _normalise_kept(kept: Tensor, layer: nn.LayerNorm | nn.RMSNorm, args: tuple[Tensor], _: Tensor) -> Tensor:
@@ -109,13 +100,13 @@ def _restate_owners(model: nn.Module, structure: Structure, group: Group, kept: 
     before = len(group.ids)
     sizes = []
     if group.heads:
-        span = min(count for slot in structure.readers if (count := int((slot.ids == group.ids[0]).sum())))
-        sizes = [(HEAD_COUNT, 1), (HEADS_WIDTH, span)]
+        head_width = min(count for slot in structure.readers if (count := int((slot.ids == group.ids[0]).sum())))
+        sizes = [(HEAD_COUNT, 1), (HEADS_WIDTH, head_width)]
     elif any(isinstance(model.get_submodule(name), RECURRENT) for name in group.layers):
         sizes = [(STATE_WIDTH, 1)]
     for path in dict.fromkeys(name.rpartition(".")[0] for name in group.layers):
         owner = model.get_submodule(path)
         for key, value in list(vars(owner).items()):
-            for pattern, span in sizes:
-                if pattern.fullmatch(key) and type(value) is int and value == before * span:
-                    setattr(owner, key, kept * span)
+            for pattern, per_unit in sizes:
+                if pattern.fullmatch(key) and type(value) is int and value == before * per_unit:
+                    setattr(owner, key, kept * per_unit)

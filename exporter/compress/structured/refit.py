@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from sparsegate.exporter.compress.structured.moments import Covariance, batches, columns_of, damping
+from sparsegate.exporter.compress.covariance import Covariance
 from sparsegate.exporter.compress.structured.rebuild import add_to_bias
-from sparsegate.exporter.compress.structured.taps import input_reader
+from sparsegate.exporter.compress.structured.regression import batches, columns_of, damping, is_enough
 from sparsegate.exporter.compress.structured.units import Slot, Structure
-from sparsegate.exporter.models.resize import replace_tensor
+from sparsegate.exporter.models.observer import observe
+from sparsegate.exporter.models.replace import replace_tensor
 
 
 @torch.no_grad()
@@ -21,7 +22,7 @@ def refit(small: nn.Module, dense: nn.Module, structure: Structure, keep: Tensor
         columns = columns_of(reader)
         stays = kept[columns[0]]
         small_columns = (kept.cumsum(0) - 1)[columns[:, stays]]
-        mixing, offset = _regress(small, dense, reader, columns, stays, small_columns, inputs)
+        mixing, offset = _regress(small, dense, reader, stays, small_columns, inputs)
         weight = dense.get_parameter(reader.name)[kept_rows[reader.name]][:, columns]
         small.get_parameter(reader.name)[:, small_columns] = torch.einsum("opf...,kf->opk...", weight, mixing)
         if reader.bias is not None:
@@ -32,28 +33,25 @@ def refit(small: nn.Module, dense: nn.Module, structure: Structure, keep: Tensor
 
 
 def _regress(
-    small: nn.Module,
-    dense: nn.Module,
-    reader: Slot,
-    columns: Tensor,
-    stays: Tensor,
-    small_columns: Tensor,
-    inputs: Tensor,
+    small: nn.Module, dense: nn.Module, reader: Slot, stays: Tensor, small_columns: Tensor, inputs: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The dense reader's inputs as `small's inputs @ mixing + offset`, damped towards each kept unit being itself."""
-    dense_rows, small_rows = (input_reader(model, reader, inputs[:2]) for model in (dense, small))
-    own, cross, samples = Covariance(), Covariance(), 0
+    uses = len(observe(dense, inputs[:2], [reader.name]).products)
+
+    def rows(model: nn.Module, batch: Tensor, columns: Tensor) -> Tensor:
+        return observe(model, batch, [reader.name], stop_after=uses).inputs_of(reader.name)[:, columns].flatten(0, 1)
+
+    width, samples = small_columns.shape[1], 0
+    covariance = Covariance(leading=width)
     for batch in batches(inputs):
-        wanted = dense_rows(batch)[:, columns].flatten(0, 1)
+        wanted = rows(dense, batch, columns_of(reader))
         # A recurrent state depends on the very weight that is being fitted, so the dense model's stands in for it.
-        given = wanted[:, stays] if "_hh_" in reader.tensor else small_rows(batch)[:, small_columns].flatten(0, 1)
-        own.add(given, given)
-        cross.add(given, wanted)
+        given = wanted[:, stays] if "_hh_" in reader.tensor else rows(small, batch, small_columns)
+        covariance.add(torch.cat([given, wanted], dim=1))
         samples += len(batch)
-        if own.is_enough(samples):
+        if is_enough(samples, covariance, width):
             break
-    ridge, target = damping(own.matrix), cross.matrix
-    target[:, stays] += ridge
-    mixing = torch.linalg.solve(own.matrix + ridge, target)
-    given_mean, wanted_mean = cross.means
-    return mixing.float(), (wanted_mean - given_mean @ mixing).float()
+    own, cross = covariance.matrix().double().tensor_split([width])
+    cross[stays] += (ridge := damping(own))
+    mixing, mean = torch.linalg.solve(own + ridge, cross.T), covariance.mean.double()
+    return mixing.float(), (mean[width:] - mean[:width] @ mixing).float()

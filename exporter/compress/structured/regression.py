@@ -1,10 +1,11 @@
-"""Second moments of what the readers take in, over calibration samples."""
+"""What selection and refit share: which rows and columns a regression on a reader's inputs sees, and its damping."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from sparsegate.exporter.compress.covariance import Covariance
 from sparsegate.exporter.compress.structured.units import Slot
 
 BATCH, BATCH_FLOATS = 128, 2**16  # a batch has so many samples, or up to four times as many small ones
@@ -13,33 +14,8 @@ MAX_COLUMNS = 2048  # past this, a flattened feature map is seen as its channels
 MIN_SAMPLES, ROWS_PER_COLUMN = 256, 64
 
 
-class Covariance:
-    """Of two sets of columns, accumulated about the first batch's means so that float32 products lose nothing."""
-
-    def __init__(self) -> None:
-        self.rows = 0
-
-    def add(self, left: Tensor, right: Tensor) -> None:
-        if not self.rows:
-            self._origins = left.mean(dim=0), right.mean(dim=0)
-            self._sums = [torch.zeros_like(origin, dtype=torch.float64) for origin in self._origins]
-            self._products = left.new_zeros(left.shape[1], right.shape[1])
-        left, right = left - self._origins[0], right - self._origins[1]
-        self._products.addmm_(left.T, right)
-        self._sums[0] += left.sum(dim=0)
-        self._sums[1] += right.sum(dim=0)
-        self.rows += len(left)
-
-    @property
-    def means(self) -> tuple[Tensor, Tensor]:
-        return self._origins[0] + self._sums[0] / self.rows, self._origins[1] + self._sums[1] / self.rows
-
-    @property
-    def matrix(self) -> Tensor:
-        return self._products.double() / self.rows - torch.outer(*self._sums) / self.rows**2
-
-    def is_enough(self, samples: int) -> bool:
-        return samples >= MIN_SAMPLES and self.rows >= ROWS_PER_COLUMN * len(self._products)
+def is_enough(samples: int, covariance: Covariance, columns: int) -> bool:
+    return samples >= MIN_SAMPLES and covariance.total >= ROWS_PER_COLUMN * columns
 
 
 def batches(inputs: Tensor) -> Iterator[Tensor]:

@@ -1,4 +1,4 @@
-"""Give a layer a tensor of another shape."""
+"""Put another tensor or layer in a model."""
 
 from torch import Tensor, nn
 
@@ -11,3 +11,10 @@ def replace_tensor(model: nn.Module, name: str, value: Tensor) -> None:
         raise AttributeError(f"it has no tensor '{name}'")
     value = value.detach().contiguous()
     setattr(layer, leaf, nn.Parameter(value) if leaf in layer._parameters else value)
+
+
+def replace_layer(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
+    """Under every name that it has."""
+    for name, layer in list(model.named_modules(remove_duplicate=False)):
+        if layer is old:
+            model.set_submodule(name, new)

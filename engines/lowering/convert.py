@@ -42,7 +42,7 @@ RULES: dict[str, Callable[[Node], list[Value]]] = {
 }
 
 
-def trace(proto: onnx.ModelProto, shape: tuple[int, ...], window: int, features_first: bool) -> list[Operation]:
+def convert(proto: onnx.ModelProto, shape: tuple[int, ...], window: int, features_first: bool) -> list[Operation]:
     opset = max((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), default=0)
     if opset < OLDEST_OPSET:
         raise Unsupported(f"the file has opset {opset}. Export it with opset {OLDEST_OPSET} or later")
@@ -68,9 +68,9 @@ def in_order(output: Operation) -> list[Operation]:
     sources: dict[Operation, tuple[Operation, ...]] = {}
     waiting = [output]
     while waiting:
-        if (step := waiting.pop()) not in sources:
-            sources[step] = step.sources
-            waiting.extend(step.sources)
+        if (operation := waiting.pop()) not in sources:
+            sources[operation] = operation.sources
+            waiting.extend(operation.sources)
     return list(TopologicalSorter(sources).static_order())
 
 
