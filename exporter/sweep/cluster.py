@@ -10,8 +10,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from sparsegate.engines.errors import HostLacks
 from sparsegate.exporter.sweep.fingerprint import own_code
-from sparsegate.exporter.sweep.runner import Trial
-from sparsegate.exporter.sweep.store import Outcome
+from sparsegate.exporter.sweep.store import Outcome, Trial
 from sparsegate.parity.errors import BadInput
 
 Shared = TypeVar("Shared")

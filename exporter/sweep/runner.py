@@ -3,19 +3,13 @@
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from types import ModuleType
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from sparsegate.engines.errors import HostLacks
 from sparsegate.exporter.progress import Progress, silent
-from sparsegate.exporter.sweep.store import Outcome, Store
+from sparsegate.exporter.sweep.store import Outcome, Store, Trial
 
-Shared = TypeVar("Shared", contravariant=True)
-
-
-class Trial(Protocol[Shared]):
-    """A frozen dataclass. Its `repr` and the store's fingerprint of the shared inputs together decide its outcome."""
-
-    def run(self, shared: Shared, /) -> Outcome: ...
+Shared = TypeVar("Shared")
 
 
 def run_trials(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -9,11 +10,19 @@ from sparsegate.exporter.pipeline.cache import digest
 
 VERSION = 1  # part of every key, so another version's files are never read
 
+Shared = TypeVar("Shared", contravariant=True)
+
 
 @dataclass(frozen=True)
 class Outcome:
     record: str  # JSON
     model: bytes = b""  # an ONNX file, where the trial makes one
+
+
+class Trial(Protocol[Shared]):
+    """A frozen dataclass. Its `repr` and the store's fingerprint of the shared inputs together decide its outcome."""
+
+    def run(self, shared: Shared, /) -> Outcome: ...
 
 
 class _Entry(BaseModel):
