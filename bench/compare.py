@@ -11,12 +11,13 @@ import numpy as np
 
 from sparsegate.bench import entrants
 from sparsegate.bench.entrants import PEERS, Entrant
-from sparsegate.bench.peers.runtimes import Run, onnx_runtime
-from sparsegate.bench.results import Cell, Comparison, Entry
+from sparsegate.bench.results import Cell, Measurement, Results
 from sparsegate.bench.roofline import roofline
 from sparsegate.bench.work import Work, works
+from sparsegate.engines.baseline import onnx_runtime
 from sparsegate.engines.cpu.native import NativeEngine
 from sparsegate.engines.engine import Engine, Floats
+from sparsegate.engines.onnx_calls import Run
 from sparsegate.engines.timing import Timing, batches_of, measure
 
 CHECKED_SAMPLES = 32
@@ -34,12 +35,12 @@ def compare(
     peers: Sequence[str] = PEERS,
     seconds: float,
     on_batch: Callable[[int], None] = lambda batch: None,
-) -> Comparison:
+) -> Results:
     """`dense` is the fp32 model's ONNX file and `module` its torch module.
 
     `inputs` are consecutive samples, and each runner has `seconds` at each batch size.
     """
-    found = Comparison()
+    found = Results()
     inputs = np.resize(inputs, (max(len(inputs), CHECKED_SAMPLES), *inputs.shape[1:]))
     checked = inputs[:CHECKED_SAMPLES]
     expected = dict.fromkeys(("engine", "peer"), onnx_runtime(model, literal=True)(len(checked))(checked))
@@ -82,7 +83,7 @@ def compare(
 
 
 @contextmanager
-def _noting(found: Comparison, entrant: Entrant, model: str) -> Iterator[None]:
+def _noting(found: Results, entrant: Entrant, model: str) -> Iterator[None]:
     """A peer that is missing or fails is named in the results. A failure of our own engine is raised."""
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -106,8 +107,8 @@ def _error(run: Run, inputs: Floats, batch: int, expected: Floats) -> float:
     return float(np.sqrt(np.mean(np.square(outputs - expected, dtype=np.float64)))) / spread
 
 
-def _entry(entrant: Entrant, timing: Timing, error: float, ends: int, work: Work | None) -> Entry:
+def _entry(entrant: Entrant, timing: Timing, error: float, ends: int, work: Work | None) -> Measurement:
     moved, floor = ends + (work.weight_bytes if work else entrant.weight_bytes()), None
     if work and entrant.engine and entrant.engine.options.threads == 1:
         floor = roofline().floor(work.footprint + ends, moved, work.macs)
-    return Entry(entrant.name, entrant.role, entrant.precision, timing, error, moved, floor)
+    return Measurement(entrant.name, entrant.role, entrant.precision, timing, error, moved, floor)

@@ -10,10 +10,14 @@ import numpy as np
 
 from sparsegate.bench.peers import graphs
 from sparsegate.bench.peers.open_vino import open_vino
-from sparsegate.bench.peers.runtimes import Prepare, Run, onnx_runtime, tensorrt
+from sparsegate.bench.peers.tensor_rt import tensorrt
 from sparsegate.bench.results import Role
+from sparsegate.engines.baseline import Prepare, onnx_runtime
 from sparsegate.engines.cuda import gpu
 from sparsegate.engines.engine import Engine, Floats
+from sparsegate.engines.errors import Unsupported
+from sparsegate.engines.lowering import lower
+from sparsegate.engines.onnx_calls import Run
 
 PEERS = ("onnxruntime", "openvino", "torch", "torch-compile", "cuda-graph", "tensorrt")
 
@@ -81,8 +85,6 @@ def in_torch(module: Any, model: Path, role: Role, peers: Sequence[str]) -> list
 
     @functools.cache
     def made() -> Any:
-        from sparsegate.engines.errors import Unsupported
-        from sparsegate.engines.lowering import lower
         from sparsegate.engines.torch_chain import torch_chain
 
         try:
@@ -101,11 +103,24 @@ def in_torch(module: Any, model: Path, role: Role, peers: Sequence[str]) -> list
     label = "dense fp32" if role == "dense" else "fp32"
     ways = [how for how, peer in (("eager", "torch"), ("compiled", "torch-compile")) if peer in peers]
     found = [Entrant(f"torch {how} {label}", role, "fp32", functools.partial(opened, how), size) for how in ways]
-    if "cuda-graph" in peers and gpu():
-        from sparsegate.bench.peers import cuda_graphs
+    return [*found, *in_cuda_graphs(model, module, role)] if "cuda-graph" in peers and gpu() else found
 
-        found += cuda_graphs.entrants(model, module, role)
-    return found
+
+def in_cuda_graphs(model: Path, module: Any = None, role: Role = "peer") -> Iterator[Entrant]:
+    """Without a module, one is made of the release's layers."""
+    from sparsegate.bench.peers.cuda_graphs import TYPES, CublasChain, cuda_graph
+
+    made = functools.cache(lambda: CublasChain(lower(model).chain()) if module is None else module)
+
+    def opened(precision: str) -> Prepare:
+        return cuda_graph(made(), model, precision)
+
+    def size(precision: str) -> int:
+        return sum(weight.numel() for weight in made().parameters()) * TYPES[precision].itemsize
+
+    for precision in TYPES:
+        name = f"CUDA graph {'dense ' if role == 'dense' else ''}{precision}"
+        yield Entrant(name, role, precision, functools.partial(opened, precision), functools.partial(size, precision))
 
 
 def _runtimes(

@@ -14,11 +14,13 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from sparsegate.bench.entrants import in_cuda_graphs
+from sparsegate.bench.release import in_range
 from sparsegate.engines import cuda
 from sparsegate.engines.cuda import card, with_torch
 from sparsegate.engines.engine import Engine, Floats
 from sparsegate.engines.release import Release
-from sparsegate.engines.targets import backend
+from sparsegate.engines.targets import backend, build, load
 from sparsegate.engines.timing import measure
 
 TARGETS = ("resident", "semi-structured")
@@ -49,10 +51,8 @@ def timed_build(checkpoint: Path, options: list[str], out: Path) -> Figure:
 
 
 def batch_1(release: Release, engine: Engine) -> Iterator[Figure]:
-    from sparsegate.bench.peers import cuda_graphs
-
-    peers = {entrant.name: entrant.open()(1) for entrant in cuda_graphs.entrants(release.model)}
-    inputs = release.probe_inputs()
+    peers = {entrant.name: entrant.open()(1) for entrant in in_cuda_graphs(release.model)}
+    inputs = in_range(release, release.probe_inputs())
     for name, run in peers.items():
         _check_peer(name, np.concatenate([run(sample[None]).copy() for sample in inputs]), engine(inputs))
     timings = measure({"resident": engine, **peers}, inputs, 1, seconds=15)
@@ -82,10 +82,9 @@ def wrong_answers(engine: Callable[[Floats], Floats], other: Engine, real: Float
 
 def many_requests(release: Release, engine: Engine, requests: int) -> Figure:
     with tempfile.TemporaryDirectory() as folder:
-        arguments = (release.model, Path(folder), release.manifest.options)
-        backend("cpu").build(*arguments)
-        with backend("cpu").load(*arguments) as other:
-            wrong = wrong_answers(engine, other, release.probe_inputs(), requests)
+        build("cpu", release.spec, Path(folder))
+        with load("cpu", release.spec, Path(folder)) as other:
+            wrong = wrong_answers(engine, other, in_range(release, release.probe_inputs()), requests)
     return Figure(f"{requests:,} distinct requests", f"{wrong} wrong", "none wrong", wrong == 0)
 
 
@@ -96,7 +95,7 @@ def large_batch(release: Release, engine: Any, batch: int) -> Figure:
     from sparsegate.bench.peers.cuda_graphs import CublasChain
     from sparsegate.engines.lowering import lower
 
-    inputs = release.probe_inputs()
+    inputs = in_range(release, release.probe_inputs())
     with card.exclusive(), with_torch.on_stream():
         features = torch.tensor(np.resize(inputs, (batch, *inputs.shape[1:])), device=with_torch.DEVICE)
         peer = CublasChain(lower(release.model).chain()).to(with_torch.DEVICE, torch.float16)

@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, StrMethodFormatter
 
-from sparsegate.bench.results import Comparison, gain
+from sparsegate.bench.results import Results, gain
 
 TITLES = {
     "peer": "Kernel gain: over the fastest peer on the same weights",
@@ -14,7 +14,7 @@ TITLES = {
 MARKERS = "osD^vP"
 
 
-def write_plot(found: Comparison, caption: str, path: Path) -> None:
+def write_plot(found: Results, caption: str, path: Path) -> None:
     models = list(dict.fromkeys(cell.model for cell in found.cells))
     batches = sorted({cell.batch for cell in found.cells})
     figure = Figure(figsize=(12, 2.2 + 0.32 * len(models)), layout="constrained")

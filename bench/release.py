@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sparsegate.bench.compare import compare
-from sparsegate.bench.results import Comparison
-from sparsegate.engines.engine import Engine
+from sparsegate.bench.results import Results
+from sparsegate.engines.engine import Engine, Floats, rows_of
 from sparsegate.engines.release import Release
 from sparsegate.engines.release.manifest import sha256
 from sparsegate.engines.targets import backend
+from sparsegate.engines.tiers import answering_tier
 from sparsegate.exporter.progress import Progress
 from sparsegate.parity.errors import BadInput
 
@@ -32,6 +33,14 @@ def open_job(release: Release, checkpoint: Path, config: Path | None, data: Path
     return job
 
 
+def in_range(release: Release, samples: Floats) -> Floats:
+    """Those that the first tier answers: it is the one that the peers run too."""
+    kept: Floats = samples[answering_tier(release.spec.tiers, rows_of(samples, release.spec.options)) == 0]
+    if not len(kept):
+        raise BadInput(f"every sample is beyond the proven range of {release.folder}, so only its dense tier would run")
+    return kept
+
+
 def run_release(
     release: Release,
     job: "Job | None",
@@ -41,8 +50,8 @@ def run_release(
     peers: Sequence[str],
     seconds: float,
     progress: Progress,
-) -> Comparison:
-    found, batches = Comparison(), list(batches or (1, 8, 256))
+) -> Results:
+    found, batches = Results(), list(batches or (1, 8, 256))
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         progress("Loading the engines and the peers", 0)
         engines: dict[str, Engine] = {}
@@ -69,7 +78,7 @@ def run_release(
         own = compare(
             release.model,
             engines,
-            inputs,
+            in_range(release, inputs),
             batches,
             dense,
             job.dense if job else None,

@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite.binding import get_host_cpu_name
 
 from sparsegate.bench.plot import write_plot
-from sparsegate.bench.results import Cell, Comparison, Entry, gain
+from sparsegate.bench.results import Cell, Measurement, Results, gain
 from sparsegate.bench.roofline import roofline
 from sparsegate.engines.cpu.isa import chosen
 from sparsegate.engines.cuda import gpu
@@ -24,7 +24,7 @@ FILES = ("bench.json", "bench.md", "bench.png")
 Table = list[list[str]]  # the heading comes first
 
 
-def write_all(found: Comparison, command: str, folder: Path) -> None:
+def write_all(found: Results, command: str, folder: Path) -> None:
     data, text, plot = (folder / name for name in FILES)
     cells = [
         {"model": cell.model, "batch": cell.batch, "entries": [_record(cell, entry) for entry in cell.entries]}
@@ -77,18 +77,18 @@ def details(cells: list[Cell]) -> Table:
     return lines
 
 
-def _record(cell: Cell, entry: Entry) -> dict[str, Any]:
+def _record(cell: Cell, entry: Measurement) -> dict[str, Any]:
     record = asdict(entry) | {"wrong": entry.wrong, "error": entry.error if math.isfinite(entry.error) else None}
     if entry.role == "engine":
         record |= {"kernel_gain": gain(entry, cell.peer), "release_gain": gain(entry, cell.dense)}
     return record
 
 
-def _name(entry: Entry) -> str:
+def _name(entry: Measurement) -> str:
     return f"{entry.name} (wrong outputs)" if entry.wrong else entry.name
 
 
-def _roofline(entry: Entry) -> str:
+def _roofline(entry: Measurement) -> str:
     return f"{entry.timing.p50 / entry.floor:.1f}" if entry.floor else ""
 
 

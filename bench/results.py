@@ -14,7 +14,7 @@ NOISY = 1.15  # a median this far above the best round's
 
 
 @dataclass(frozen=True)
-class Entry:
+class Measurement:
     name: str
     role: Role
     precision: str  # "int8", "fp16" or "fp32"
@@ -34,10 +34,10 @@ class Cell:
 
     model: str
     batch: int
-    entries: list[Entry]
+    entries: list[Measurement]
 
     @property
-    def engines(self) -> list[Entry]:
+    def engines(self) -> list[Measurement]:
         return [entry for entry in self.entries if entry.role == "engine"]
 
     @property
@@ -51,27 +51,27 @@ class Cell:
         )
 
     @property
-    def peer(self) -> Entry | None:
+    def peer(self) -> Measurement | None:
         """The fastest stock runtime on the same weights. One with wrong outputs still counts against us."""
         return _fastest(self._peers)
 
     @property
-    def dense(self) -> Entry | None:
+    def dense(self) -> Measurement | None:
         """The fastest stock runtime on the dense model or, without that, on the release's weights in fp32."""
         return _fastest(self._dense)
 
     @property
-    def _peers(self) -> list[Entry]:
+    def _peers(self) -> list[Measurement]:
         return [entry for entry in self.entries if entry.role == "peer"]
 
     @property
-    def _dense(self) -> list[Entry]:
+    def _dense(self) -> list[Measurement]:
         in_float = [entry for entry in self.entries if entry.role != "engine" and entry.precision == "fp32"]
         return [entry for entry in in_float if entry.role == "dense"] or in_float
 
 
 @dataclass
-class Comparison:
+class Results:
     cells: list[Cell] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what could not be timed, and why
 
@@ -79,7 +79,7 @@ class Comparison:
         if text not in self.notes:
             self.notes.append(text)
 
-    def extend(self, other: "Comparison") -> None:
+    def extend(self, other: "Results") -> None:
         self.cells += other.cells
         for text in other.notes:
             self.note(text)
@@ -89,9 +89,9 @@ class Comparison:
         return not any(entry.wrong for cell in self.cells for entry in cell.engines)
 
 
-def gain(entry: Entry, baseline: Entry | None) -> float | None:
+def gain(entry: Measurement, baseline: Measurement | None) -> float | None:
     return baseline.timing.p50 / entry.timing.p50 if baseline else None
 
 
-def _fastest(entries: list[Entry]) -> Entry | None:
+def _fastest(entries: list[Measurement]) -> Measurement | None:
     return min(entries, key=lambda entry: entry.timing.p50, default=None)

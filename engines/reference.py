@@ -126,12 +126,12 @@ def _recur(step: g.Recurrent, products: Floats) -> Floats:
         recurrent = linear(step.layer, hidden)
         gates = np.split(products[:, row] + recurrent, products.shape[2] // step.width, axis=1)
         if step.kind == "lstm":
-            admit, emit, keep, candidate = gates
-            cell = _sigmoid(keep) * cell + _sigmoid(admit) * np.tanh(candidate)
-            hidden = _sigmoid(emit) * np.tanh(cell)
+            input_gate, output_gate, forget_gate, candidate = gates
+            cell = _sigmoid(forget_gate) * cell + _sigmoid(input_gate) * np.tanh(candidate)
+            hidden = _sigmoid(output_gate) * np.tanh(cell)
         else:
-            keep, reset = _sigmoid(gates[0]), _sigmoid(gates[1])
+            update, reset = _sigmoid(gates[0]), _sigmoid(gates[1])
             candidate = np.tanh(products[:, row, -step.width :] + reset * recurrent[:, -step.width :])
-            hidden = (1 - keep) * candidate + keep * hidden
+            hidden = (1 - update) * candidate + update * hidden
         states[:, row] = hidden
     return states

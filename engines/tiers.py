@@ -1,5 +1,6 @@
 """An engine is a list of models, each more faithful than the one before. A sample goes to the first that may answer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -55,3 +56,10 @@ class Tier:
     name: str
     model: Path  # an ONNX file
     proven_range: ProvenRange | None = None  # the last tier has none: it answers whatever is left
+
+
+def answering_tier(tiers: Sequence[Tier], rows: NDArray[np.float32]) -> NDArray[np.intp]:
+    """For each sample of `rows`, which is (sample, row, feature), the place of the first tier that may answer it."""
+    allowed = [tier.proven_range.contains(rows).all(1) for tier in tiers if tier.proven_range]
+    places: NDArray[np.intp] = np.argmax([*allowed, np.ones(len(rows), bool)], 0)
+    return places

@@ -11,7 +11,7 @@ import torch
 from sparsegate.bench.compare import compare
 from sparsegate.bench.matrix.cases import BATCHES, FEATURES, Case, Mlp, Network
 from sparsegate.bench.matrix.mlps import write_mlp
-from sparsegate.bench.results import Comparison
+from sparsegate.bench.results import Results
 from sparsegate.engines.engine import Floats, Options
 from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.targets import MODULES, backend
@@ -39,9 +39,9 @@ def run_matrix(
     peers: Sequence[str],
     seconds: float,
     progress: Progress,
-) -> Comparison:
+) -> Results:
     """Without `batches`, each case has its own, or all four if `full`."""
-    found = Comparison()
+    found = Results()
     found.note("The models are untrained, and their inputs come from a simulated book.")
     lacking = {target: backend(target).unavailable() for target in targets or MODULES}
     for target, reason in lacking.items():

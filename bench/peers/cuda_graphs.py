@@ -1,8 +1,7 @@
 """The stock ways to run a model on a GPU: cuBLAS through torch, replayed as a CUDA graph."""
 
 import copy
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sparsegate.bench.entrants import Entrant
-from sparsegate.bench.peers.runtimes import Prepare, Run
-from sparsegate.bench.results import Role
+from sparsegate.engines.baseline import Prepare
 from sparsegate.engines.cuda import card, with_torch
 from sparsegate.engines.cuda.chain import padded, round_up
 from sparsegate.engines.engine import Floats
 from sparsegate.engines.graph import Linear
-from sparsegate.engines.lowering import lower
+from sparsegate.engines.onnx_calls import Run
 from sparsegate.engines.signature import signature
 from sparsegate.engines.torch_chain import torch_chain
 
@@ -89,18 +86,3 @@ def cuda_graph(module: nn.Module, model: Path, precision: str) -> Prepare:
         return run
 
     return prepare
-
-
-def entrants(model: Path, module: nn.Module | None = None, role: Role = "peer") -> Iterator[Entrant]:
-    """Without a module, one is made of the release's layers."""
-    made = functools.cache(lambda: CublasChain(lower(model).chain()) if module is None else module)
-
-    def opened(precision: str) -> Prepare:
-        return cuda_graph(made(), model, precision)
-
-    def size(precision: str) -> int:
-        return sum(weight.numel() for weight in made().parameters()) * TYPES[precision].itemsize
-
-    for precision in TYPES:
-        name = f"CUDA graph {'dense ' if role == 'dense' else ''}{precision}"
-        yield Entrant(name, role, precision, functools.partial(opened, precision), functools.partial(size, precision))

@@ -10,9 +10,9 @@ from typing import Any, cast
 
 import onnx
 
-from sparsegate.bench.peers.runtimes import Prepare, Run
+from sparsegate.engines.baseline import Prepare
 from sparsegate.engines.engine import Floats
-from sparsegate.engines.onnx_calls import BOUND_BYTES
+from sparsegate.engines.onnx_calls import BOUND_BYTES, Run
 from sparsegate.engines.signature import signature
 
 SETTINGS = {

@@ -6,8 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from sparsegate.bench.peers.runtimes import Prepare, Run
+from sparsegate.engines.baseline import Prepare
 from sparsegate.engines.engine import Floats
+from sparsegate.engines.onnx_calls import Run
 
 Forward = Callable[[Tensor], Tensor]
 

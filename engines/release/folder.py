@@ -12,6 +12,7 @@ from sparsegate.engines.engine import Engine, Floats
 from sparsegate.engines.errors import BadRelease, HostLacks, Unsupported
 from sparsegate.engines.release import probe
 from sparsegate.engines.release.manifest import FORMAT_VERSION, MANIFEST, MODEL, PROBE, SEAL, Manifest, changes, sha256
+from sparsegate.engines.spec import EngineSpec
 from sparsegate.engines.targets import backend, load
 
 
@@ -37,6 +38,10 @@ class Release:
     def model(self) -> Path:
         return self.folder / MODEL
 
+    @property
+    def spec(self) -> EngineSpec:
+        return self.manifest.spec(self.folder)
+
     def probe_inputs(self) -> Floats:
         with np.load(self.folder / PROBE) as recorded:
             inputs: Floats = recorded[probe.INPUTS]
@@ -53,7 +58,7 @@ class Release:
             raise ValueError(f"threads must be at least 1, and is {threads}")
         if reason := backend(target).unavailable():
             raise HostLacks(f"this host cannot run the '{target}' engine: {reason}. {gated}")
-        spec = replace(self.manifest.spec(self.folder), options=replace(self.manifest.options, threads=threads))
+        spec = replace(self.spec, options=replace(self.manifest.options, threads=threads))
         try:
             engine = load(target, spec, self.folder / target)
         except (HostLacks, Unsupported, BadRelease) as error:

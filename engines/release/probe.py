@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from sparsegate.engines.engine import Engine, Floats, rows_of
+from sparsegate.engines.tiers import answering_tier
 
 INPUTS = "inputs"
 SINGLE = "batch 1"
@@ -44,12 +45,9 @@ def _reaching_each_tier(engine: Engine, inputs: Floats) -> dict[str, Floats]:
     for _ in range(MOST_STEPS):
         if len(engine.tiers) < 2 or engine.tiers[-1].name in found or not np.isfinite(samples).all():
             break
-        rows, left = rows_of(samples, engine.options), np.ones(len(samples), bool)
-        for tier in engine.tiers:
-            taken = left & tier.proven_range.contains(rows).all(1) if tier.proven_range else left
-            if taken.any() and tier is not engine.tiers[0]:
-                found.setdefault(tier.name, samples[taken])
-            left = left & ~taken
+        places = answering_tier(engine.tiers, rows_of(samples, engine.options))
+        for place in np.unique(places[places > 0]):
+            found.setdefault(engine.tiers[place].name, samples[places == place])
         with np.errstate(over="ignore"):
             samples = samples * STEP
     return found

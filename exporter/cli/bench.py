@@ -12,7 +12,7 @@ from sparsegate.exporter.cli.terminal import console, progress_bars, say
 from sparsegate.parity.errors import BadInput
 
 if TYPE_CHECKING:
-    from sparsegate.bench.results import Comparison
+    from sparsegate.bench.results import Results
 
 
 def bench(
@@ -76,7 +76,7 @@ def bench(
         raise Exit(1)
 
 
-def _show(found: "Comparison", every_runner: bool) -> None:
+def _show(found: "Results", every_runner: bool) -> None:
     from rich.table import Column, Table
 
     from sparsegate.bench import report

@@ -14,12 +14,11 @@ from small_job import run
 from sparsegate.bench import report
 from sparsegate.bench.compare import compare
 from sparsegate.bench.matrix.mlps import write_mlp
-from sparsegate.bench.peers import graphs, open_vino
-from sparsegate.bench.peers import runtimes as peers
-from sparsegate.bench.results import Cell, Entry
+from sparsegate.bench.peers import graphs, open_vino, tensor_rt
+from sparsegate.bench.results import Cell, Measurement
 from sparsegate.bench.roofline import Roofline
 from sparsegate.bench.work import works
-from sparsegate.engines import reference
+from sparsegate.engines import onnx_runtime, reference
 from sparsegate.engines.baseline import dense_baseline
 from sparsegate.engines.cpu.chain import Chain
 from sparsegate.engines.cpu.sequence.engine import GraphEngine
@@ -42,7 +41,7 @@ def engine_of(model):
 
 
 def entry(name, role, precision, p50, error=0.0, best=None):
-    return Entry(name, role, precision, Timing(p50, p50, p50, 0, best or p50, 10), error, 0)
+    return Measurement(name, role, precision, Timing(p50, p50, p50, 0, best or p50, 10), error, 0)
 
 
 def test_the_matrix_mlps_look_like_a_release(model):
@@ -191,5 +190,6 @@ def test_tensorrt_is_a_peer_only_beside_a_gpu(model, monkeypatch):
     monkeypatch.setattr("sparsegate.bench.entrants.gpu", lambda: None)
     assert names() == {"cpu"}
     monkeypatch.setattr("sparsegate.bench.entrants.gpu", lambda: "a card")
-    monkeypatch.setattr(peers, "backend", lambda target, real=peers.backend: real("cpu"))  # stands in for TensorRT
+    monkeypatch.setattr(tensor_rt, "build", onnx_runtime.build)  # stands in for TensorRT
+    monkeypatch.setattr(tensor_rt, "load", onnx_runtime.load)
     assert names() == {"cpu", "TensorRT Q/DQ", "TensorRT fp32"}

@@ -1,14 +1,14 @@
 """The `resident` target: a kernel that is launched once, keeps the weights on chip and polls pinned memory."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sparsegate.engines import cuda
 from sparsegate.engines.cuda import stamp
 from sparsegate.engines.engine import LayerRun, Options
-from sparsegate.engines.gpu.resident.plan import Plan
+from sparsegate.engines.gpu.resident.plan import Launch, Plan
 from sparsegate.engines.gpu.resident.weights import arrange
 from sparsegate.engines.graph import Linear
 from sparsegate.engines.tiered import TieredEngine
@@ -18,21 +18,6 @@ if TYPE_CHECKING:
 
 SERVES_DENSE = False  # the registers are full, and two kernels cannot stay on the card together
 CUBIN, WEIGHTS = "kernel.cubin", "weights.bin"
-
-
-@dataclass(frozen=True)
-class Launch:
-    """All that a program in any language needs to start the kernel and talk to it. Mailbox words are 64 bits."""
-
-    kernel: str
-    parameters: int
-    blocks: int
-    threads: int
-    shared_memory: int
-    inputs: int
-    outputs: int
-    outbox_words: int
-    mail_words: int
 
 
 def unavailable() -> str | None:

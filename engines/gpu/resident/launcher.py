@@ -6,8 +6,8 @@ import numpy as np
 
 from sparsegate.engines.cuda import card
 from sparsegate.engines.cuda.session import Session, current
-from sparsegate.engines.gpu.resident import Launch
 from sparsegate.engines.gpu.resident.mailbox import Mailbox
+from sparsegate.engines.gpu.resident.plan import Launch
 
 
 class Launcher:

@@ -69,6 +69,21 @@ class Box:
 
 
 @dataclass(frozen=True)
+class Launch:
+    """All that a program in any language needs to start the kernel and talk to it. Mailbox words are 64 bits."""
+
+    kernel: str
+    parameters: int
+    blocks: int
+    threads: int
+    shared_memory: int
+    inputs: int
+    outputs: int
+    outbox_words: int
+    mail_words: int
+
+
+@dataclass(frozen=True)
 class Plan:
     team: Team
     inbox: Box

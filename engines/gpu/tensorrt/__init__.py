@@ -97,11 +97,9 @@ def _run_builder(model: Path, plan: Path, options: Options, timing_cache: Path |
     )
     if done.returncode == 0:
         return done.stdout
-    lines = re.findall(r"^\[[E!]\] (.*)", done.stdout, re.MULTILINE)
-    summaries = [line for line in lines if line.startswith("In node")]  # the parser's, which name the node
-    errors = "; ".join(list(dict.fromkeys(summaries or lines))[:3])
-    # TensorRT's own refusals end in Polygraphy's exception. Anything else is a broken installation, or a crash.
-    if "PolygraphyException" in done.stdout and not re.search(r"CUDA init|could not be imported", errors):
+    # The last errors sum up the others, and the parser's name the node.
+    errors = "; ".join(list(dict.fromkeys(re.findall(r"^\[[E!]\] (.*)", done.stdout, re.MULTILINE)))[-3:])
+    if done.returncode == os.EX_DATAERR:
         raise Unsupported(f"TensorRT rejects {model.name}: {errors}")
     last_line = done.stdout.strip().rpartition("\n")[2]
     raise HostLacks(f"TensorRT's builder stopped with status {done.returncode}: {errors or last_line}")

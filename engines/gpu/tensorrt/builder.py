@@ -1,16 +1,19 @@
 """Build a plan through Polygraphy: `python -m sparsegate.engines.gpu.tensorrt.builder REQUEST`.
 
 This runs in a process of its own. Polygraphy binds to TensorRT or TensorRT-RTX once for a whole process, and a
-builder that crashes must not take the pipeline with it. The verbose log goes to standard output.
+builder that crashes must not take the pipeline with it. The verbose log goes to standard output, and the exit
+status is EX_DATAERR if TensorRT rejects the model.
 """
 
 import json
+import os
 import sys
 from pathlib import Path
 
 from polygraphy import config as polygraphy_config
 from polygraphy.backend import trt as backend
 from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
+from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
 
 
@@ -37,4 +40,8 @@ def build(model: str, plan: str, batch_sizes: list[int], timing_cache: str | Non
 
 
 if __name__ == "__main__":
-    build(**json.loads(sys.argv[1]))
+    backend.create_network()  # a library that does not load, or CUDA that does not start, is no fault of the model's
+    try:
+        build(**json.loads(sys.argv[1]))
+    except PolygraphyException:
+        sys.exit(os.EX_DATAERR)
