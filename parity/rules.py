@@ -20,6 +20,7 @@ from sparsegate.parity.trading.decisions import (
     by_function,
     by_thresholds,
     class_scores,
+    in_unit_range,
     score_of,
     softmax,
 )
@@ -87,6 +88,13 @@ class Rules:
             lead = np.minimum(lead, abs(first - self._needed(scores.argmax(1))))
         return lead
 
+    def lean(self, outputs: Floats, segment: NDArray[np.int32]) -> Positions:
+        """How far each row leans to long, where a threshold would keep most rows flat."""
+        rule = self.decision
+        if rule.positions is not None:
+            return self._probabilities(class_scores(outputs, rule)) @ np.array(rule.positions)
+        return self.decide(outputs, segment) if rule.entry is None else score_of(outputs, rule).astype(np.float64)
+
     def labels_for(self, market: Market) -> Labels | None:
         """Training targets for every row: class indices under `positions`, and otherwise the label column as it is."""
         positions = self.decision.positions
@@ -101,9 +109,10 @@ class Rules:
     def check(self, dense_outputs: Floats) -> None:
         """Refuse a rule that does not fit the dense model's outputs, or that reads the future."""
         rule, sample = self.decision, dense_outputs[:4096]
-        if rule.outputs == "probabilities" and not are_probabilities(sample):
+        if rule.outputs == "probabilities" and not in_unit_range(dense_outputs):
+            furthest = dense_outputs[abs(dense_outputs - 0.5).max(1).argmax()]
             raise BadInput(
-                f'[decision] outputs = "probabilities", but the model gives {sample[0].tolist()}. Set it to "logits"'
+                f'[decision] outputs = "probabilities", but the model gives {furthest.tolist()}. Set it to "logits"'
             )
         if rule.outputs == "logits" and sample.shape[1] > 1 and are_probabilities(sample):
             raise BadInput(

@@ -28,7 +28,7 @@ def write_config(checkpoint: Path, data: Path, config: Path) -> list[str]:
         *_comment(f'Replace each "{MARK}": those keys change the result, and neither file shows them.'),
         *_comment("Paths are relative to this file. A key that starts with # is optional."),
         *_model(model, shape, checkpoint, config.parent),
-        *_data(market, one_row, _relative(data, config.parent)),
+        *_data(market, one_row, _may_hide_order(model), _relative(data, config.parent)),
         *_rules(model),
     ]
     text = "\n".join(lines) + "\n"
@@ -39,6 +39,14 @@ def write_config(checkpoint: Path, data: Path, config: Path) -> list[str]:
     except OSError as error:
         raise BadInput(f"{config} cannot be written: {error.strerror}. Pass --config with another place") from None
     return left
+
+
+def _may_hide_order(model: ModelSketch) -> bool:
+    """Whether a window, if the model takes one, is flat or has two axes of one size."""
+    if model.input_shape is None:
+        return model.row_width is not None
+    axes = [size for size in model.input_shape if size > 1]
+    return len(axes) == 1 or len(set(axes)) < len(axes)
 
 
 def _model(model: ModelSketch, shape: list[int] | None, checkpoint: Path, root: Path) -> Iterator[str]:
@@ -57,7 +65,7 @@ def _model(model: ModelSketch, shape: list[int] | None, checkpoint: Path, root: 
     yield from _key("input_shape", shape or MARK, about)
 
 
-def _data(market: DataSketch, one_row: bool, path: str) -> Iterator[str]:
+def _data(market: DataSketch, one_row: bool, needs_layout: bool, path: str) -> Iterator[str]:
     yield "\n[data]"
     yield from _comment(market.summary)
     yield from _comment(f"Columns: {listed(market.columns, 30)}")
@@ -75,14 +83,17 @@ def _data(market: DataSketch, one_row: bool, path: str) -> Iterator[str]:
     yield from _features(market)
     yield from _key("window", 1 if one_row else MARK, "Rows in one sample, oldest first. 1 if the model takes one row.")
     if not one_row:
-        about = 'Needed for a square sample, or a flat one that was (features, time): "time_first" or "features_first".'
-        yield from _key("layout", "time_first", about, optional=True)
+        about = (
+            'The order of a flat or square window: "time_first" for whole rows end to end, or "features_first" for '
+            "each feature's history end to end. With window = 1, delete the line."
+        )
+        yield from _key("layout", MARK if needs_layout else "time_first", about, optional=not needs_layout)
     yield from _key(
         "horizon", MARK, "Rows that the model's labels look ahead. As many are left out between the splits."
     )
     about = (
         "The last time that the model was trained or validated on, with no quotes, as in 2024-01-31T21:00:00Z. "
-        "If you do not know it, delete the line: the verdict then says that the model may have seen the gate's rows."
+        "If you do not know it, delete the line: the verdict then claims no edge."
     )
     yield from _key("trained_until", MARK, about)
     yield from _key("label", market.label or "label", "A column of labels, for accuracy and F1.", optional=True)
@@ -115,6 +126,8 @@ def _rules(model: ModelSketch) -> Iterator[str]:
         yield from _comment(f"The last layer has {model.outputs} output{'' if score else 's'}.")
     about = "The position for each class, in the model's order: [-1, 0, 1] for down, flat, up. Some models reverse it."
     yield from _key("positions", [-1, 1] if score else MARK, about, optional=score)
+    about = 'What the model gives: "logits" or "probabilities". Needed for two classes from one output.'
+    yield from _key("outputs", "logits", about, optional=True)
     about = "In place of positions, for a score: go long above this, and short below its negative."
     yield from _key("entry", MARK if score else 0.5, about, optional=not score)
     yield "\n[costs]"

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from sparsegate.exporter.models.baking import bake_weights
 from sparsegate.exporter.models.blame import explain
+from sparsegate.exporter.models.state import refuse_kept_state, refuse_required_state, refuse_returned_state
 from sparsegate.parity.errors import BadInput
 
 PROBE_ROWS = 5
@@ -19,9 +20,12 @@ def standardise(model: nn.Module, input_shape: tuple[int, ...], output: int | st
     name = type(model).__name__
     probe = torch.randn(PROBE_ROWS, *input_shape, generator=torch.Generator().manual_seed(0))
     bake_weights(model.eval())
+    refuse_required_state(model)
+    refuse_kept_state(model, partial(_call, model), probe)
     raw = _call(model, probe)
     if not (_is_table(raw, PROBE_ROWS) and _takes_one_row(model, probe)):
         _check_choice(name, raw, output)
+        refuse_returned_state(model, probe, raw, output)
         vars(model).update(sparsegate_output=output, forward=partial(_forward_as_table, model))
     first, again, others_changed, alone = (
         cast(Tensor, _call(model, batch)) for batch in (probe, probe, torch.cat([probe[-1:], -probe[:2]]), probe[-1:])

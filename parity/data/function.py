@@ -10,12 +10,13 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from sparsegate.parity.data.columns import listed
+from sparsegate.parity.data.look_ahead import cuts, deviations, differing
 from sparsegate.parity.data.market import Floats, Market
 from sparsegate.parity.data.splits import time_text
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.user_code import describe_failure, load_callable
 
-CAUSALITY_ROWS = 5000
+TESTED_SYMBOLS = 8  # for look-ahead; the function is not told the symbol, so more would show little
 
 
 def with_function(
@@ -27,12 +28,15 @@ def with_function(
     """
     function = _Function(market, inputs, time_name, zone, spec, root)
     stretches = list(pairwise([0, *(np.flatnonzero(np.diff(market.segment)) + 1).tolist(), len(market)]))
-    keep, parts, notes = np.zeros(len(market), bool), [], []
-    longest = max(stretches, key=lambda stretch: stretch[1] - stretch[0])
+    stretches.sort(key=lambda stretch: stretch[0] - stretch[1])  # the longest shows a fault best
+    keep, parts, longest, tested = np.zeros(len(market), bool), {}, stretches[0], set[int]()
     for start, end in stretches:
         values = function(start, end)
         finite = np.asarray(np.isfinite(values).all(axis=1))
         first = int(finite.argmax()) if finite.any() else len(finite)
+        if (symbol := int(market.symbol[start])) not in tested and len(tested) < TESTED_SYMBOLS:
+            function.refuse_look_ahead(start, values, first, thorough=not tested)
+            tested.add(symbol)
         if not finite[first:].all() or (first == len(finite) and (start, end) == longest):
             row = first + int(finite[first:].argmin()) if finite.any() else first - 1
             column = int(np.isfinite(values[row]).argmin())
@@ -40,24 +44,21 @@ def with_function(
                 f"{market.source}: {spec} gives {values[row, column]} for feature '{function.names[column]}' at "
                 f"{time_text(market.times[start + row])}. Only its first rows, while its lags fill, may be NaN"
             )
-        if (start, end) == longest:
-            notes = function.look_ahead_notes(start, values, first)
         keep[start + first : end] = True
-        parts.append(np.ascontiguousarray(values[first:]))
+        parts[start] = np.ascontiguousarray(values[first:])
     rows = slice(None) if keep.all() else keep
     return replace(
         market,
         times=market.times[rows],
         bid=market.bid[rows],
         ask=market.ask[rows],
-        features=parts[0] if len(parts) == 1 else np.concatenate(parts),
+        features=parts[0] if len(parts) == 1 else np.concatenate([parts[start] for start in sorted(parts)]),
         feature_names=function.names,
         segment=np.unique(market.segment[rows], return_inverse=True)[1].astype(np.int32),
         symbol=market.symbol[rows],
         labels=None if market.labels is None else market.labels[rows],
         recorded=None if market.recorded is None else market.recorded[rows],
         counts=market.counts | ({} if keep.all() else {"warm-up rows left out": int((~keep).sum())}),
-        notes=(*market.notes, *notes),
     )
 
 
@@ -87,15 +88,34 @@ class _Function:
         self.names = names
         return values
 
-    def look_ahead_notes(self, start: int, values: Floats, first: int) -> list[str]:
+    def refuse_look_ahead(self, start: int, values: Floats, first: int, thorough: bool) -> None:
         """A feature that changes when later rows are taken away could not be computed live."""
-        shorter = first + min((len(values) - first) // 2, CAUSALITY_ROWS)
-        if shorter == first:
-            return []
-        same = np.isclose(self(start, start + shorter)[first:], values[first:shorter], rtol=1e-4, atol=1e-6)
-        ahead = [name for name, column in zip(self.names, same.T, strict=True) if not column.all()]
-        note = f"{self.spec} looks ahead: {listed(ahead)} changed when later rows were removed. Live PnL will differ."
-        return [note] if ahead else []
+        values = values[first:]
+        if len(values) < 2:
+            return
+        lengths, scale = cuts(values, thorough), deviations(values)
+        for length in reversed(lengths):
+            end = start + first + length
+            try:
+                shorter = self(start, end)[first:]
+            except BadInput:
+                if thorough and length == lengths[-1]:
+                    raise
+                continue  # a function may need more rows than these
+            if not (changed := differing(shorter, values[:length], scale).any(0)).any():
+                continue
+            names = listed([name for name, differs in zip(self.names, changed, strict=True) if differs])
+            if differing(shorter, self(start, end)[first:], scale).any():
+                raise BadInput(
+                    f"{self.spec} gives other values of {names} for the same rows. "
+                    "Keep no state and draw no random numbers in it"
+                )
+            raise BadInput(
+                f"{self.market.source}: {self.spec} looks ahead: {names} changed when the rows after "
+                f"{time_text(self.market.times[end - 1])} were removed. A feature may use only its own row and earlier "
+                "ones. Look for shift(-n), center=True, bfill, or a statistic of all the rows: scale by constants "
+                "from training, and leave the first rows NaN while lags fill"
+            )
 
     def _book(self, start: int, end: int) -> pd.DataFrame:
         market, rows = self.market, slice(start, end)
@@ -118,6 +138,7 @@ class _Function:
             raise BadInput(f"{self.spec} must return a DataFrame or a 2-D array of numbers ({error})") from None
         if len(values) != rows or not values.shape[1]:
             raise BadInput(
-                f"{self.spec} was given {rows:,} rows and returned shape {values.shape}. Return one row for each"
+                f"{self.spec} was given {rows:,} rows and returned shape {values.shape}. Return one row for each. "
+                "If dropna() removes the last rows, a feature looks ahead"
             )
         return tuple(name if isinstance(name, str) else f"feature_{name}" for name in frame.columns), values

@@ -57,10 +57,13 @@ def softmax(logits: Floats) -> Floats:
     return powers
 
 
-def are_probabilities(outputs: Floats) -> bool:
+def in_unit_range(outputs: Floats) -> bool:
     """Allows for the rounding of half precision."""
-    in_range = bool(((outputs >= 0) & (outputs <= 1.001)).all())
-    return in_range and (outputs.shape[1] == 1 or bool((abs(outputs.sum(1) - 1) < 0.01).all()))
+    return bool(((outputs >= 0) & (outputs <= 1.001)).all())
+
+
+def are_probabilities(outputs: Floats) -> bool:
+    return in_unit_range(outputs) and (outputs.shape[1] == 1 or bool((abs(outputs.sum(1) - 1) < 0.01).all()))
 
 
 def class_scores(outputs: Floats, rule: DecisionSettings) -> Floats:

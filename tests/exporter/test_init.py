@@ -85,6 +85,12 @@ def test_each_ambiguity_becomes_a_mark(files):
     assert {"[model] key", "[model] input_shape", "[data] day_first", "[data] window"} <= set(write_config(*files))
 
 
+@pytest.mark.parametrize(("model", "marked"), [(nn.Linear(12, 3), True), (nn.LSTM(3, 5), False)])
+def test_a_window_that_may_be_flat_has_its_layout_marked(files, model, marked):
+    torch.save(model.state_dict(), files[0])
+    assert ("[data] layout" in write_config(*files)) == marked
+
+
 def test_an_archive_needs_no_class_and_shows_its_shape(files):
     archive = files[0].with_suffix(".pt2")
     torch.export.save(torch.export.export(mlp(), (torch.zeros(2, 7, 3),)), archive)

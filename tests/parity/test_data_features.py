@@ -117,7 +117,7 @@ def test_interleaved_symbols_are_parted_and_no_window_spans_two():
         (5, [5, 3], None, False),
         (5, [1, 5, 3], None, False),
         (5, [3, 5], None, True),
-        (5, [15], None, False),
+        (5, [15], "time_first", False),
         (5, [15], "features_first", True),
         (3, [3, 3], "features_first", True),
         (3, [3, 3], "time_first", False),
@@ -134,6 +134,8 @@ def test_windows_take_the_models_shape(window, shape, layout, transposed):
     [
         (1, [4], None, r"3 features.*\[4\]"),
         (3, [3, 3], None, "which axis is time"),
+        (5, [15], None, r"is flat.*\[data\] layout"),
+        (5, [1, 15], None, r"is flat.*\[data\] layout"),
         (5, [3, 5], "time_first", "not fit"),
     ],
 )
@@ -165,17 +167,12 @@ def test_a_function_sees_the_time_of_day_in_the_data_s_zone(tmp_path, zone, hour
     assert (read(frame, tmp_path, function="mine.py:make", timezone=zone).features == hour).all()
 
 
-def test_a_function_that_looks_ahead_is_noted(tmp_path):
-    market = read_with(tmp_path, "pd.DataFrame({'fair': book.bid, 'centred': book.bid - book.bid.mean()})", book())
-    assert "looks ahead: centred changed" in market.notes[0]
-
-
 @pytest.mark.parametrize(
     ("body", "message"),
     [
         ("book.nothing", r"AttributeError.*mine.py, line 3"),
         ("book[['bid']].to_numpy()[1:]", "one row for each"),
-        ("book[['bid']].shift(-1)", "gives nan for feature 'bid'"),
+        ("book[['bid']].where(book.index.to_series() != 9)", "gives nan for feature 'bid'"),
         ("book[['bid']] * float('nan')", "gives nan for feature 'bid'"),
         ("book[['ts']]", "holds times"),
         ("None", "one row for each"),
