@@ -2,9 +2,9 @@
 
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from sparsegate.engines.targets import backend
 from sparsegate.exporter.compress.recipe import Recipe
@@ -18,6 +18,7 @@ from sparsegate.parity.section import Section
 
 AUTO = "auto"
 LARGEST_BATCH = 65_536
+LARGEST_CONFIG = 10**7  # bytes
 
 
 class OptimizeFor(Section):
@@ -54,13 +55,24 @@ class Config(Section):
     compress: CompressSettings = CompressSettings()
     build: BuildSettings = BuildSettings()
 
+    @model_validator(mode="after")
+    def _bars_pay_a_fee(self) -> Self:
+        if self.data.price and not (self.costs.fee or self.costs.fee_bps):
+            raise ValueError(
+                "[data] price has no spread, so trades would be free. Set [costs] fee or fee_bps to half the usual "
+                "spread plus your fees"
+            )
+        return self
+
 
 def read_config(path: Path) -> Config:
     if not path.is_file():
         raise BadInput(f"{path}: there is no config. Write one with: sparsegate init CKPT DATA")
+    if path.stat().st_size > LARGEST_CONFIG:
+        raise BadInput(f"{path} is over the limit of {LARGEST_CONFIG:,} bytes for a config")
     try:
         sections = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+    except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not TOML in UTF-8: {error}") from error
     refuse_marks(sections, path)
     return parse_config(sections, str(path))

@@ -1,16 +1,32 @@
 """The terminal that the commands share."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from time import monotonic
 
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.segment import Segment
 
 from sparsegate.exporter.progress import Progress
 
-console = Console(markup=False, highlight=False, emoji=False)
-errors = Console(stderr=True, markup=False, highlight=False, emoji=False)
+# All that a terminal acts on but tabs and line breaks, and the marks that reverse the direction of text.
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 LOG_SECONDS = 20  # between two lines about one stage, where there is no terminal to redraw
+
+
+class PlainConsole(Console):
+    """Names and cells from users' files stay text: neither rich nor the terminal acts on them."""
+
+    def __init__(self, stderr: bool = False) -> None:
+        super().__init__(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterable[Segment]:
+        for segment in super().render(renderable, options):
+            yield segment if segment.control else segment._replace(text=CONTROLS.sub("?", segment.text))
+
+
+console, errors = PlainConsole(), PlainConsole(stderr=True)
 
 
 def say(text: str, style: str | None = None) -> None:

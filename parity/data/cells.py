@@ -9,12 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from sparsegate.parity.data.table import Table
+from sparsegate.parity.data.table import LONGEST_CELL, Table, Unclear
 from sparsegate.parity.errors import BadInput
 
 NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n"])
 THOUSANDS = {".": "[,'\u00a0\u202f]", ",": "[.'\u00a0\u202f]"}  # by decimal mark; a plain space is damage
+VARIABLE_LENGTH = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 Converted = TypeVar("Converted")
 
@@ -39,12 +40,15 @@ def trimmed(cells: pa.Array) -> pa.Array:
 
 def numbers(cells: pa.Array, table: Table, column: str, start: int = 0) -> NDArray[np.floating[Any]]:
     """NaN where a cell is empty. `start` is the row of the first cell."""
+    if pa.types.is_dictionary(cells.type):
+        refuse_long_cells(cells, table, column)
     cells = plain(cells)
     if is_text(cells):
-        fault = "is not a number. Mend the cell, or leave the column out"
+        fault, key = "is not a number. Mend the cell, or leave the column out", None
         if table.decimal is None:
             fault = 'is unclear: the file does not show its decimal mark. Set [data] decimal = "." or ","'
-        cells = converted(cells, lambda part: _parse(part, table.decimal), table, column, fault, start)
+            key = "decimal"
+        cells = converted(cells, lambda part: _parse(part, table.decimal), table, column, fault, start, key)
     elif pa.types.is_temporal(cells.type) or pa.types.is_nested(cells.type):
         raise BadInput(f"{table.name}, column '{column}': it holds {cells.type}, where plain numbers are needed")
     elif cells.type != pa.float32():
@@ -54,9 +58,15 @@ def numbers(cells: pa.Array, table: Table, column: str, start: int = 0) -> NDArr
 
 
 def converted(
-    cells: pa.Array, convert: Callable[[pa.Array], Converted], table: Table, column: str, fault: str, start: int = 0
+    cells: pa.Array,
+    convert: Callable[[pa.Array], Converted],
+    table: Table,
+    column: str,
+    fault: str,
+    start: int = 0,
+    key: str | None = None,
 ) -> Converted:
-    """`convert(cells)`, or an error for the first cell that it rejects, which is found by halving."""
+    """`convert(cells)`, or an error for the first cell that it rejects, found by halving. `key` settles it."""
     try:
         return convert(cells)
     except (ValueError, OverflowError):
@@ -68,7 +78,19 @@ def converted(
             good = middle
         except (ValueError, OverflowError):
             bad = middle
-    raise BadInput(f"{table.place(start + good, column)}: {str(cells[good].as_py())[:60]!r} {fault}")
+    message = f"{table.place(start + good, column)}: {str(cells[good].as_py())[:60]!r} {fault}"
+    raise Unclear(message, key) if key else BadInput(message)
+
+
+def refuse_long_cells(cells: pa.Array, table: Table, column: str) -> None:
+    """Before they are decoded or kept: a small file can repeat one huge cell on every row."""
+    cells = cells.dictionary if pa.types.is_dictionary(cells.type) else cells
+    if cells.type in VARIABLE_LENGTH and (pc.max(pc.binary_length(cells)).as_py() or 0) > LONGEST_CELL:
+        raise long_cell(table, column)
+
+
+def long_cell(table: Table, column: str) -> BadInput:
+    return BadInput(f"{table.name}, column '{column}': a cell is longer than the limit of {LONGEST_CELL:,} bytes")
 
 
 def decimal_mark(cells: Iterable[str], separator: str) -> str | None:
@@ -89,6 +111,11 @@ def _parse(cells: pa.Array, decimal: str | None) -> pa.Array:
             return cells.cast(pa.float64())
         except pa.ArrowInvalid:
             pass
+    return plain_digits(cells, decimal).cast(pa.float64())
+
+
+def plain_digits(cells: pa.Array, decimal: str | None) -> pa.Array:
+    """Numbers as Arrow reads them: with a point, and without thousands marks."""
     cells = pc.replace_substring(trimmed(cells), "\u2212", "-")
     if decimal:
         mark = THOUSANDS[decimal]
@@ -100,4 +127,4 @@ def _parse(cells: pa.Array, decimal: str | None) -> pa.Array:
         cells = pc.replace_substring(cells, ",", ".")
     for word, value in (("true", "1"), ("false", "0")):
         cells = pc.if_else(pc.equal(pc.utf8_lower(cells), word), value, cells)
-    return cells.cast(pa.float64())
+    return cells

@@ -1,5 +1,6 @@
 """Tables whose columns have types: Parquet, Feather, NPZ and a live DataFrame."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 from zipfile import ZipFile
@@ -7,11 +8,13 @@ from zipfile import ZipFile
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.dataset
 import pyarrow.parquet as pq
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from sparsegate.parity.data.table import BATCH_ROWS, Batch, File, Table, reading
+from sparsegate.parity.data.cells import VARIABLE_LENGTH, long_cell
+from sparsegate.parity.data.table import BATCH_ROWS, LONGEST_CELL, Batch, File, Table, reading
 from sparsegate.parity.errors import BadInput
 
 WIDEST_ARRAY = 100_000
@@ -23,13 +26,23 @@ class ParquetTable(Table):
         with reading(self.name, "Parquet"), file.open("rb") as stream:
             parquet = pq.ParquetFile(stream)
             self.columns, self.rows = parquet.schema_arrow.names, parquet.metadata.num_rows
+            self._text = [field.name for field in parquet.schema_arrow if field.type in VARIABLE_LENGTH]
 
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
         with reading(self.name, "Parquet"), self.file.open("rb") as stream:
             # A small buffer reads page by page. Without one, a whole row group sits in memory.
-            parquet = pq.ParquetFile(stream, buffer_size=1 << 16, pre_buffer=False)
+            # Text stays in its dictionary, so that one huge cell is not copied into every row.
+            parquet = pq.ParquetFile(stream, buffer_size=1 << 16, pre_buffer=False, read_dictionary=self._text)
+            self._refuse_long_text(parquet.metadata, set(columns) & set(self._text))
             for batch in parquet.iter_batches(BATCH_ROWS, columns=list(columns), use_threads=False):
                 yield {column: batch[column] for column in columns}
+
+    def _refuse_long_text(self, metadata: pq.FileMetaData, columns: set[str]) -> None:
+        for group in map(metadata.row_group, range(metadata.num_row_groups) if columns else ()):
+            for chunk in map(group.column, range(group.num_columns)):
+                most = 2 * LONGEST_CELL * (group.num_rows + BATCH_ROWS)  # with room for unused dictionary entries
+                if chunk.path_in_schema in columns and chunk.total_uncompressed_size > most:
+                    raise long_cell(self, chunk.path_in_schema)
 
 
 class FeatherTable(Table):
@@ -37,7 +50,7 @@ class FeatherTable(Table):
         self.file, self.name = file, str(file)
         with reading(self.name, "Feather"), file.open("rb") as stream:
             self.columns = pa.ipc.open_file(stream).schema.names
-        self.rows = sum(batch.num_rows for batch in self._stored_batches(self.columns[:1]))
+            self.rows = pyarrow.dataset.IpcFileFormat().make_fragment(stream).count_rows()
 
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
         for batch in self._stored_batches(columns):
@@ -54,11 +67,12 @@ class FeatherTable(Table):
 class NpzTable(Table):
     """A vector is a column. A matrix `x` gives the columns `x[0]`, `x[1]`..., and a record array its fields."""
 
-    def __init__(self, file: File) -> None:
-        self.file, self.name = file, str(file)
+    def __init__(self, file: File, memory_limit_gb: float) -> None:
+        self.file, self.name, self._limit_gb = file, str(file), memory_limit_gb
         with reading(self.name, "NPZ"), file.open("rb") as stream, ZipFile(stream) as archive:
             headers = {name[:-4]: _header(archive, name) for name in archive.namelist() if name.endswith(".npy")}
         self.rows = max((shape[0] for shape, _ in headers.values() if shape), default=0)
+        self._bytes = {key: math.prod(shape) * dtype.itemsize for key, (shape, dtype) in headers.items()}
         self._parts: dict[str, tuple[str, Any]] = {}  # each column's array, and its index there
         left_out = []
         for key, (shape, dtype) in headers.items():
@@ -77,8 +91,14 @@ class NpzTable(Table):
 
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
         parts = {column: self._parts[column] for column in columns}
+        keys = {key for key, _ in parts.values()}
+        if (gigabytes := sum(self._bytes[key] for key in keys) / 1e9) > self._limit_gb:
+            raise BadInput(
+                f"{self.name}: too large. Its arrays {sorted(keys)} take {gigabytes:.3g} GB, and are loaded whole. "
+                "Save it as Parquet, or raise [data] memory_limit_gb"
+            )
         with reading(self.name, "NPZ"), self.file.open("rb") as stream, np.load(stream) as archive:
-            arrays = {key: _for_arrow(archive[key]) for key in {key for key, _ in parts.values()}}
+            arrays = {key: _for_arrow(archive[key]) for key in keys}
             for start in range(0, self.rows, BATCH_ROWS):
                 rows = slice(start, start + BATCH_ROWS)
                 yield {column: pa.array(arrays[key][rows][part]) for column, (key, part) in parts.items()}

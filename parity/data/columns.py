@@ -19,7 +19,7 @@ def folded(name: str) -> str:
 
 def listed(names: Sequence[str], most: int = 12) -> str:
     shown = names if len(names) <= most else [*names[: most - 2], "...", names[-1]]
-    return ", ".join(name[:40] for name in shown)
+    return ", ".join(repr(name[:40])[1:-1] for name in shown)
 
 
 def numeric_order(name: str) -> list[tuple[int, str]]:

@@ -5,36 +5,25 @@ from pathlib import Path
 from zipfile import Path as ZipPath
 
 from sparsegate.parity.data.columnar import FeatherTable, NpzTable, ParquetTable
+from sparsegate.parity.data.dbn import DbnTable
 from sparsegate.parity.data.lobster import LobsterTable, pair_of
 from sparsegate.parity.data.settings import DataSettings
 from sparsegate.parity.data.table import File, Table, reading
 from sparsegate.parity.data.text import TextTable
+from sparsegate.parity.data.vendors import BINANCE, binance_columns
 from sparsegate.parity.errors import BadInput
 
-COLUMNAR: dict[str, type[ParquetTable | FeatherTable | NpzTable]] = {
+BINARY: dict[str, type[ParquetTable | FeatherTable | DbnTable]] = {
     **dict.fromkeys(("parquet", "parq", "pq"), ParquetTable),
     **dict.fromkeys(("feather", "arrow", "ipc"), FeatherTable),
-    "npz": NpzTable,
+    "dbn": DbnTable,
 }
-IN_FOLDERS = {*COLUMNAR, "csv", "tsv", "zip"}  # not txt, which is more often a README
-NOT_READ = {
-    "xlsx",
-    "xls",
-    "h5",
-    "hdf5",
-    "pkl",
-    "pickle",
-    "pt",
-    "npy",
-    "json",
-    "jsonl",
-    "dbn",
-    "7z",
-    "tar",
-    "tgz",
-    "rar",
-}
-FORMATS = "Parquet, Feather, CSV (plain, gz, bz2, xz, zst, lz4 or zip) or NPZ"
+IN_FOLDERS = {*BINARY, "npz", "csv", "tsv", "zip"}  # not txt, which is more often a README
+NOT_READ = {"xlsx", "xls", "h5", "hdf5", "pkl", "pickle", "pt", "npy", "json", "jsonl", "7z", "tar", "tgz", "rar"}
+COMPRESSIONS = {"gz", "gzip", "bz2", "xz", "zst", "zstd", "lz4", "snappy", "br", "brotli"}
+FORMATS = "Parquet, Feather, CSV (plain, gz, bz2, xz, zst, lz4 or zip), DBN or NPZ"
+MOST_EXPANSION = 200  # of a large zip. Real books expand 5 to 100 times, and deflate allows 1,032
+LARGE_ZIP = 10**8  # bytes
 MOST_FILES = 10_000
 
 
@@ -70,26 +59,41 @@ def _matching(path: Path) -> list[Path]:
 def _expanded(file: File) -> list[File]:
     if isinstance(file, Path) and file.suffix.lower() == ".zip" and file.is_file():
         file = ZipPath(file)
+        _refuse_expansion(file)
     if not file.is_dir():
         return [file]
     inside = sorted((entry for entry in file.iterdir() if not _hidden(entry)), key=str)
-    return [found for entry in inside if entry.is_dir() or IN_FOLDERS & _suffixes(entry) for found in _expanded(entry)]
+    return [found for entry in inside if entry.is_dir() or _kind(entry) in IN_FOLDERS for found in _expanded(entry)]
+
+
+def _refuse_expansion(archive: ZipPath) -> None:
+    """On the zip's directory, before anything is unpacked. No member is read past the size that it states there."""
+    members = archive.root.infolist()
+    packed, unpacked = sum(m.compress_size for m in members), sum(m.file_size for m in members)
+    if unpacked > max(LARGE_ZIP, MOST_EXPANSION * packed):
+        raise BadInput(
+            f"{archive.root.filename}: it expands from {packed:,} to {unpacked:,} bytes, and the limit is "
+            f"{MOST_EXPANSION} times. If it really is market data, unpack it"
+        )
 
 
 def _hidden(file: File) -> bool:
-    """Editors, Spark and macOS leave such files beside the data."""
-    return file.name.startswith((".", "_"))
+    """Editors, Spark, macOS and Databento leave such files beside the data."""
+    return file.name.startswith((".", "_")) or file.name == "symbology.csv"
 
 
-def _suffixes(file: File) -> set[str]:
-    """The last two, as in csv.gz and parquet.gzip."""
-    return set(file.name.lower().split(".")[1:][-2:])
+def _kind(file: File) -> str:
+    """The last suffix that is no compression's: csv for a.csv.gz, and not for a.csv.bak."""
+    suffixes = [suffix for suffix in file.name.lower().split(".")[1:] if suffix not in COMPRESSIONS]
+    return suffixes[-1] if suffixes else ""
 
 
 def _open(file: File, settings: DataSettings) -> Table:
-    suffixes = _suffixes(file)
-    if kinds := suffixes & COLUMNAR.keys():
-        return COLUMNAR[min(kinds)](file)
-    if "csv" not in suffixes and (kinds := suffixes & NOT_READ):
-        raise BadInput(f"{file}: .{min(kinds)} files are not read. Unpack it or save it as {FORMATS}")
-    return TextTable(file, settings)
+    kind = _kind(file)
+    if kind == "npz":
+        return NpzTable(file, settings.memory_limit_gb)
+    if kind in BINARY:
+        return BINARY[kind](file)
+    if kind in NOT_READ:
+        raise BadInput(f"{file}: .{kind} files are not read. Unpack it or save it as {FORMATS}")
+    return TextTable(file, settings, binance_columns if re.match(BINANCE.symbol_in_name, file.name) else None)

@@ -30,7 +30,7 @@ def book_levels(columns: Sequence[str]) -> list[dict[str, str]]:
 
 def level_columns(table: Table, count: int, fields: Sequence[str]) -> dict[str, str]:
     """The table's column for each of ask_price_1, ask_size_1 and so on, level by level."""
-    levels = book_levels(table.columns)
+    levels = book_levels(table.columns) or _top_of_book(table.columns)
     whole = next((rank for rank, level in enumerate(levels) if not set(fields) <= set(level)), len(levels))
     if whole < count:
         raise missing(
@@ -39,6 +39,12 @@ def level_columns(table: Table, count: int, fields: Sequence[str]) -> dict[str, 
             "in columns named like ask_price_1, bid_sz_00 or asks[0].price.",
         )
     return {f"{field}_{rank + 1}": levels[rank][field] for rank in range(count) for field in fields}
+
+
+def _top_of_book(columns: Sequence[str]) -> list[dict[str, str]]:
+    """The one level of a file whose names have no numbers, as in best_bid_qty and ask_amount."""
+    numbered = {f"{folded(column).removeprefix('best_')}_1": column for column in columns}
+    return [{field: numbered[name] for field, name in level.items()} for level in book_levels(list(numbered))]
 
 
 def fill_empty_levels(block: NDArray[np.floating[Any]], names: Sequence[str]) -> NDArray[np.bool_]:

@@ -40,7 +40,7 @@ def pair_of(file: File) -> tuple[File, File] | None:
 
 class LobsterTable(Table):
     def __init__(self, messages: File, book: File, settings: DataSettings) -> None:
-        self.name, self.symbol = str(book), re.split(r"_\d{4}-\d\d-\d\d_", book.name)[0]
+        self.name = str(book)
         self._messages = TextTable(messages, settings, self._message_columns)
         self._book = TextTable(book, settings, self._book_columns)
         self.columns, self.rows = MESSAGE_COLUMNS + self._book.columns, self._book.rows
@@ -52,24 +52,27 @@ class LobsterTable(Table):
         if not from_messages:
             yield from self._book.batches(from_book)
             return
-        messages = pa.Table.from_batches(
-            map(pa.record_batch, self._messages.batches(from_messages)),
-            pa.schema(dict.fromkeys(from_messages, pa.string())),
-        )
-        end = 0
-        for batch in self._book.batches(from_book):
-            start, end = end, end + len(batch[from_book[0]])
-            if end <= len(messages):
-                batch |= {column: messages[column][start:end].combine_chunks() for column in from_messages}
-                yield {column: batch[column] for column in columns}
-        if end != len(messages):
-            raise BadInput(
-                f"{self.name} has {end:,} rows and {self._messages.name} has {len(messages):,}. "
-                "LOBSTER's two files must match row for row"
-            )
+        messages, books = (self._messages.batches(from_messages), self._book.batches(from_book))
+        waiting = pa.schema(dict.fromkeys(from_messages, pa.string())).empty_table()
+        rows = 0
+        for batch in books:
+            count = len(batch[from_book[0]])
+            while len(waiting) < count and (more := next(messages, None)):
+                waiting = pa.concat_tables([waiting, pa.table(more)])
+            if len(waiting) < count:
+                raise self._unmatched(self._messages, rows + len(waiting))
+            batch |= {column: waiting[column][:count].combine_chunks() for column in from_messages}
+            waiting, rows = waiting[count:], rows + count
+            yield {column: batch[column] for column in columns}
+        if len(waiting) or next(messages, None):
+            raise self._unmatched(self._book, rows)
+        self.skipped = self._book.skipped
 
     def place(self, row: int, column: str | None = None) -> str:
         return (self._messages if column in MESSAGE_COLUMNS else self._book).place(row, column)
+
+    def _unmatched(self, shorter: Table, rows: int) -> BadInput:
+        return BadInput(f"{shorter.name} ends after {rows:,} rows. LOBSTER's two files must match row for row")
 
     def _message_columns(self, count: int) -> list[str]:
         if count < len(MESSAGE_COLUMNS):

@@ -4,18 +4,20 @@ Each table is read twice. The first pass takes only times and quotes, which sett
 order. The second streams the features straight to their final rows, so that only one copy of them ever exists.
 """
 
+from collections import Counter
 from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsegate.parity.data.books import Listing, split_books
 from sparsegate.parity.data.levels import fill_empty_levels
 from sparsegate.parity.data.market import Rows
-from sparsegate.parity.data.quotes import Quotes
+from sparsegate.parity.data.quotes import Quotes, arrange
 from sparsegate.parity.data.settings import DataSettings
-from sparsegate.parity.data.source import Book, Source
-from sparsegate.parity.data.times import NO_TIME
+from sparsegate.parity.data.source import Source
+from sparsegate.parity.data.time_spellings import NO_TIME
 from sparsegate.parity.errors import BadInput
 
 BYTES_BESIDE_FEATURES = 100  # a row's time, quotes and indices, at the peak
@@ -42,20 +44,23 @@ class _Budget:
 
 
 class Reading:
-    """All the tables end to end, in the order of their first times."""
+    """All the tables end to end, in the order of their first times, and the rows of them that count."""
 
     def __init__(self, sources: list[Source], settings: DataSettings, name: str) -> None:
         self.settings, width = settings, len(sources[0].inputs)
         _Budget(name, settings, width).add(sum(source.table.rows for source in sources))
-        budget, codes = _Budget(name, settings, width), dict[Book, int]()
-        read = [(source, source.quotes(codes, budget.add)) for source in sources]
-        read.sort(key=lambda pair: pair[1].times.min(where=pair[1].times != NO_TIME, initial=-(NO_TIME + 1)))
-        self.sources = [source for source, _ in read]
-        self.starts = np.cumsum([0, *(len(quotes.times) for _, quotes in read)])
-        joined = {f.name: np.concatenate([getattr(quotes, f.name) for _, quotes in read]) for f in fields(Quotes)}
-        self.books = sorted(codes)
-        joined["symbol"] = np.argsort([codes[book] for book in self.books]).astype(np.int32)[joined["symbol"]]
-        self.quotes = Quotes(**joined)
+        budget, listings = _Budget(name, settings, width), dict[Listing, int]()
+        read = [(source, *source.quotes(listings, budget.add)) for source in sources]
+        read.sort(key=lambda one: one[1].times.min(where=one[1].times != NO_TIME, initial=-(NO_TIME + 1)))
+        self.sources = [source for source, _, _ in read]
+        self.starts = np.cumsum([0, *(len(order) for _, _, order in read)])
+        self.quotes = Quotes(*(np.concatenate([getattr(one[1], f.name) for one in read]) for f in fields(Quotes)))
+        order = np.concatenate([one[2] + start for one, start in zip(read, self.starts, strict=False)])
+        del read
+        books = split_books(self.quotes, order, list(listings))
+        self.kept = arrange(self.quotes, list(books.values()), settings, name, self.place)
+        self.sizes = {book: size for book, size in zip(books, self.kept.sizes, strict=True) if size}
+        self.counts = sum((Counter(source.table.skipped) for source in sources), Counter(self.kept.counts))
 
     def place(self, row: int) -> str:
         which = int(np.searchsorted(self.starts, row, side="right")) - 1

@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from sparsegate.parity.data.books import book_names
 from sparsegate.parity.data.columnar import FrameTable
 from sparsegate.parity.data.columns import folded, listed
 from sparsegate.parity.data.files import open_tables
 from sparsegate.parity.data.function import with_function
 from sparsegate.parity.data.market import SIMULATED, Market, Rows, Samples
 from sparsegate.parity.data.passes import Reading
-from sparsegate.parity.data.quotes import arrange
 from sparsegate.parity.data.settings import DataSettings
 from sparsegate.parity.data.shapes import features_come_first
-from sparsegate.parity.data.source import Book, Source
+from sparsegate.parity.data.source import Source
 from sparsegate.parity.data.table import Table
 from sparsegate.parity.errors import BadInput
 
@@ -26,22 +26,20 @@ def read_market(settings: DataSettings, root: Path, source: Path | pd.DataFrame 
     sources = [Source(table, settings) for table in tables]
     _refuse_other_columns(sources)
     reading = Reading(sources, settings, name)
-    quotes = reading.quotes
-    kept = arrange(quotes, settings, name, reading.place)
+    quotes, kept = reading.quotes, reading.kept
     rows, first = kept.rows, sources[0]
     inputs, labels, recorded, with_empty_levels = reading.values(rows)
     if recorded is not None:
         # The user's own model saw the rows that were left out, so its output for a window across one is no check.
         back = np.maximum(np.arange(len(rows)) - settings.window + 1, 0)
         recorded[kept.left_out_before != kept.left_out_before[back]] = np.nan
-    present, symbol, sizes = np.unique(quotes.symbol[rows], return_inverse=True, return_counts=True)
-    symbols = _symbol_names([reading.books[code] for code in present])
+    symbols, sizes = book_names(list(reading.sizes)), list(reading.sizes.values())
     notes = [*first.notes, *_zone_notes(sources, settings)]
     if len(symbols) > 1:
         notes.append(
             f"{len(symbols)} symbols: {listed([f'{s} ({n:,} rows)' for s, n in zip(symbols, sizes, strict=True)])}."
         )
-    counts = kept.counts | {"rows with empty levels": with_empty_levels}
+    counts = dict(reading.counts) | {"rows with empty levels": with_empty_levels}
     market = Market(
         source=name,
         times=quotes.times[rows],
@@ -50,13 +48,14 @@ def read_market(settings: DataSettings, root: Path, source: Path | pd.DataFrame 
         features=inputs,
         feature_names=tuple(first.input_names),
         segment=kept.segment,
-        symbol=symbol.astype(np.int32),
+        symbol=np.repeat(np.arange(len(sizes), dtype=np.int32), sizes),
         symbols=symbols,
         labels=labels,
         recorded=recorded,
         counts={kind: count for kind, count in counts.items() if count},
         simulated=settings.simulated or SIMULATED in symbols,
         notes=tuple(notes),
+        zone=reading.sources[-1].zone,
     )
     if not settings.function:
         return market
@@ -108,9 +107,3 @@ def _zone_notes(sources: list[Source], settings: DataSettings) -> list[str]:
             raise BadInput(f"{clocks['no zone']}: its times have no zone, and trained_until does. Set [data] timezone")
         return ["The data's times have no zone and were read as UTC. Set [data] timezone if they are local."]
     return []
-
-
-def _symbol_names(books: list[Book]) -> tuple[str, ...]:
-    """The venue is named only where a symbol has two."""
-    short = tuple(book[0] for book in books)
-    return short if len(set(short)) == len(short) else tuple("@".join(book) for book in books)

@@ -1,52 +1,19 @@
 """Which column holds the time, the quotes and the symbol: as the config says, or as the vendor's layout does."""
 
-from dataclasses import dataclass
+import re
 
-import numpy as np
-import pyarrow as pa
-
-from sparsegate.parity.data.cells import numbers
 from sparsegate.parity.data.columns import find, folded, lookup, missing
 from sparsegate.parity.data.levels import book_levels
-from sparsegate.parity.data.lobster import LobsterTable
 from sparsegate.parity.data.settings import DataSettings
 from sparsegate.parity.data.table import Table
+from sparsegate.parity.data.vendors import Vendor
+from sparsegate.parity.errors import BadInput
 
 TIME_NAMES = ("ts", "time", "timestamp", "datetime", "date_time", "date")
 INDEX_NAMES = ("__index_level_0__", "index")  # of a DataFrame, saved or live
 SYMBOL_NAMES = ("symbol", "sym", "ticker", "ric", "instrument", "instrument_id")
+INSTRUMENT_NAME = re.compile(r"(instrument|security|product|contract)_?id|contract")
 QUOTE_NAMES = ("{}", "best_{}", "{}_price", "best_{}_price", "{}_px", "{}price")
-
-
-@dataclass(frozen=True)
-class Vendor:
-    name: str = ""
-    time: tuple[str, ...] = ()  # the first of these that the file has
-    venue: str = ""  # the column that tells apart two books of one symbol
-    timezone: str | None = None
-    time_unit: str | None = None
-    price_units: float = 1  # in one unit of the currency
-    no_price: float = float("nan")  # the size of the dummy that marks an empty level, if there is one
-
-
-LOBSTER = Vendor("LOBSTER", ("time",), timezone="America/New_York", time_unit="s", price_units=1e4, no_price=9999999999)
-# The time of receipt is the order in which a model sees the rows. The exchange's own time can run backwards.
-DATABENTO = Vendor("Databento", ("ts_recv", "ts_event"), "publisher_id", no_price=9e9)
-DATABENTO_FIXED_POINT = Vendor("Databento", DATABENTO.time, DATABENTO.venue, price_units=1e9, no_price=9e18)
-TARDIS = Vendor("Tardis", ("local_timestamp", "timestamp"), "exchange")
-
-
-def vendor_of(table: Table) -> Vendor:
-    if isinstance(table, LobsterTable):
-        return LOBSTER
-    if price := lookup(table, "bid_px_00"):
-        # Databento writes whole billionths unless asked for decimals.
-        cells = next(table.batches([price]), {}).get(price, pa.array([]))
-        sample = numbers(cells, table, price)
-        sample = sample[np.isfinite(sample)]
-        fixed_point = len(sample) and (sample % 1 == 0).all() and np.median(np.abs(sample)) >= 1e6
-        return DATABENTO_FIXED_POINT if fixed_point else DATABENTO
-    return TARDIS if lookup(table, "bids[0].price") else Vendor()
 
 
 def usual_time(table: Table, vendor: Vendor) -> list[str]:
@@ -71,19 +38,35 @@ def usual_quote(table: Table, side: str) -> str | None:
     return named[0] if named else levels[0].get(f"{side}_price") if levels else None
 
 
-def quote_column(table: Table, side: str, name: str | None) -> str:
-    column = find(table, name, side) if name else usual_quote(table, side)
-    if column is None:
-        raise missing(table, f"say which column is the best {side}, in [data] {side}. PnL needs real quotes.")
-    return column
+def quote_columns(table: Table, settings: DataSettings) -> list[str]:
+    """The bid and the ask. A bar's one price is both."""
+    if settings.price:
+        return [find(table, settings.price, "price")] * 2
+    columns = []
+    for side, name in (("bid", settings.bid), ("ask", settings.ask)):
+        if (column := find(table, name, side) if name else usual_quote(table, side)) is None:
+            raise missing(table, f"say which column is the best {side}, in [data] {side}. For bars, set [data] price.")
+        columns.append(column)
+    if columns[0] == columns[1]:
+        raise BadInput(
+            f"{table.name}: [data] bid and ask are both '{columns[0]}', so trades would pay no spread. "
+            "For bars, set [data] price in their place, and a fee in [costs]"
+        )
+    return columns
 
 
-def symbol_columns(table: Table, vendor: Vendor, settings: DataSettings) -> list[str]:
-    """The symbol, then the venue. A symbol column is never ignored, since two books read as one make false PnL."""
-    if settings.symbol_in_path:
-        return []
-    symbol = [find(table, settings.symbol, "symbol")] if settings.symbol else _present(table, SYMBOL_NAMES)[:1]
-    return list(dict.fromkeys(symbol + _present(table, (vendor.venue,) if vendor.venue else ())))
+def listing_columns(table: Table, vendor: Vendor, settings: DataSettings) -> dict[str, str]:
+    """The columns of the symbol, the venue and the instrument. Two books read as one make false PnL."""
+    instruments = [column for column in table.columns if INSTRUMENT_NAME.fullmatch(folded(column))]
+    symbols = [find(table, settings.symbol, "symbol")] if settings.symbol else _present(table, SYMBOL_NAMES)
+    symbol = [] if settings.symbol_in_path else (symbols + instruments)[:1]
+    venue = _present(table, (vendor.venue,) if vendor.venue else ())
+    found = {
+        "symbol": symbol,
+        "venue": [column for column in venue if column not in symbol],
+        "instrument": [column for column in instruments if column not in symbol],
+    }
+    return {part: columns[0] for part, columns in found.items() if columns}
 
 
 def _present(table: Table, names: tuple[str, ...]) -> list[str]:

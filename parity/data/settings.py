@@ -20,6 +20,7 @@ class DataSettings(Section):
     time: str | list[str] | None = None  # one column, or a date and a time of day
     bid: str | None = None
     ask: str | None = None
+    price: str | None = None  # in place of both, for bars
     symbol: str | None = None
     symbol_in_path: str | None = None  # a regular expression whose one group is the symbol
     label: str | None = None
@@ -111,6 +112,8 @@ class DataSettings(Section):
             )
         if self.level_order and (self.features or len(set(self.level_order)) < len(self.level_order)):
             raise ValueError("`level_order` goes with `levels`, and names each value at most once")
+        if self.price and (self.bid or self.ask):
+            raise ValueError("give `bid` and `ask`, or one `price`, not both")
         if self.symbol and self.symbol_in_path:
             raise ValueError("give `symbol` (a column) or `symbol_in_path`, not both")
         return self

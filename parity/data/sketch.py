@@ -10,14 +10,12 @@ from sparsegate.parity.data.columns import LOOKS_AHEAD, folded, matching
 from sparsegate.parity.data.files import open_tables
 from sparsegate.parity.data.levels import book_levels
 from sparsegate.parity.data.passes import Reading
-from sparsegate.parity.data.quotes import arrange
 from sparsegate.parity.data.settings import DataSettings
 from sparsegate.parity.data.source import Source
 from sparsegate.parity.data.splits import time_text
-from sparsegate.parity.data.table import Table
+from sparsegate.parity.data.table import Table, Unclear
+from sparsegate.parity.data.vendors import vendor_of
 from sparsegate.parity.errors import BadInput
-
-SETTLING_KEYS = ("day_first", "time_unit", "decimal")  # a message that asks for one of these is about an ambiguity
 
 
 @dataclass
@@ -30,20 +28,16 @@ class DataSketch:
     label: str | None
     no_zone: bool = False
     problem: str = ""  # why the rows could not be read
-
-    @property
-    def needs(self) -> list[str]:
-        """The keys that would settle the problem."""
-        return [key for key in SETTLING_KEYS if f"et [data] {key}" in self.problem]
+    needs: tuple[str, ...] = ()  # the keys that would settle the problem
 
 
 def sketch_data(path: Path) -> DataSketch:
     settings = DataSettings(features="*")
     tables = open_tables(path, settings)
-    table, vendor = tables[0], roles.vendor_of(tables[0])
+    table, vendor = tables[0], vendor_of(tables[0])
     time = roles.usual_time(table, vendor)
     bid, ask = roles.usual_quote(table, "bid"), roles.usual_quote(table, "ask")
-    symbol = next(iter(roles.symbol_columns(table, vendor, settings)), None)
+    symbol = roles.listing_columns(table, vendor, settings).get("symbol")
     layout = f" in {vendor.name}'s layout" if vendor.name else ""
     sketch = DataSketch(
         summary=f"{len(tables):,} table{'s' * (len(tables) > 1)}{layout}.",
@@ -58,15 +52,15 @@ def sketch_data(path: Path) -> DataSketch:
             _add_rows(sketch, tables, settings.model_copy(update={"features": [bid]}), str(path))
         except BadInput as error:
             sketch.problem = str(error)
+            sketch.needs = (error.key,) if isinstance(error, Unclear) else ()
     return sketch
 
 
 def _add_rows(sketch: DataSketch, tables: list[Table], settings: DataSettings, name: str) -> None:
     reading = Reading([Source(table, settings) for table in tables], settings, name)
-    kept = arrange(reading.quotes, settings, name, reading.place)
-    times = reading.quotes.times[kept.rows]
+    times = reading.quotes.times[reading.kept.rows]
     sketch.summary += f" {len(times):,} rows, from {time_text(times.min())} to {time_text(times.max())}."
-    sketch.summary += "".join(f" {kind.capitalize()}: {count:,}." for kind, count in kept.counts.items() if count)
+    sketch.summary += "".join(f" {kind.capitalize()}: {count:,}." for kind, count in reading.counts.items())
     sketch.no_zone = any(source.clock == "no zone" for source in reading.sources)
 
 

@@ -12,33 +12,32 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sparsegate.parity.data import roles
-from sparsegate.parity.data.cells import numbers, plain
-from sparsegate.parity.data.columns import find, select
+from sparsegate.parity.data.books import Listing
+from sparsegate.parity.data.cells import numbers, plain, refuse_long_cells
+from sparsegate.parity.data.columns import find, folded, lookup, select
 from sparsegate.parity.data.levels import FIELDS, book_levels, level_columns
-from sparsegate.parity.data.lobster import LobsterTable, halted_rows
+from sparsegate.parity.data.market import Rows
 from sparsegate.parity.data.quotes import Quotes
 from sparsegate.parity.data.settings import DataSettings
-from sparsegate.parity.data.table import Table, reading
-from sparsegate.parity.data.times import NO_TIME, Clock, read_times
+from sparsegate.parity.data.table import Batch, Table, reading
+from sparsegate.parity.data.time_spellings import NO_TIME, Clock
+from sparsegate.parity.data.times import read_times
+from sparsegate.parity.data.vendors import row_states, vendor_of
 from sparsegate.parity.errors import BadInput
-
-Book = tuple[str, ...]  # a symbol, and its venue where the layout has one
 
 
 class Source:
     def __init__(self, table: Table, settings: DataSettings) -> None:
-        self.table, self.vendor = table, roles.vendor_of(table)
+        self.table, self.vendor = table, vendor_of(table)
         implied = {"timezone": self.vendor.timezone, "time_unit": self.vendor.time_unit}
         self.settings = settings.model_copy(update={key: value for key, value in implied.items() if value})
         self.time = roles.time_columns(table, self.vendor, settings)
-        self.bid = roles.quote_column(table, "bid", settings.bid)
-        self.ask = roles.quote_column(table, "ask", settings.ask)
-        if self.bid == self.ask:
-            raise BadInput(f"{table.name}: [data] bid and ask are both '{self.bid}', so trades would pay no spread")
-        self.symbol = roles.symbol_columns(table, self.vendor, settings)
+        self.bid, self.ask = roles.quote_columns(table, settings)
+        self.listing = roles.listing_columns(table, self.vendor, settings)
         self.clock: Clock = "utc"
+        self.zone = "UTC"
 
-        taken = dict.fromkeys(self.time, "time") | dict.fromkeys(self.symbol, "symbol")
+        taken = dict.fromkeys(self.time, "time") | {column: part for part, column in self.listing.items()}
         self.label = [find(table, settings.label, "label")] if settings.label else []
         taken |= dict.fromkeys(self.label, "label")
         self.recorded = select(table, settings.recorded or [], "recorded", "file", taken)[0]
@@ -54,33 +53,39 @@ class Source:
             self.input_names = self.inputs = [column for column in numeric_columns(table) if column not in taken]
         levels = book_levels(table.columns)
         self._prices = {column for level in levels for field, column in level.items() if field.endswith("price")}
-        self._prices |= {"event_price", "price"}
+        priced = ("event_price", "price", *(("open", "high", "low", "close") if settings.price else ()))
+        self._prices |= {column for column in table.columns if folded(column) in priced}
 
-    def quotes(self, books: dict[Book, int], on_rows: Callable[[int], None]) -> Quotes:
-        """`books` numbers the symbols across tables, and gains those first seen here."""
-        events = ["event_type", "event_price"] if isinstance(self.table, LobsterTable) else []
+    def quotes(self, listings: dict[Listing, int], on_rows: Callable[[int], None]) -> tuple[Quotes, Rows]:
+        """The rows as they stand, and the order to take them in. `listings` gains those first seen here."""
+        table, vendor = self.table, self.vendor
+        marks = {name: column for name in (*vendor.marks, vendor.sequence) if name and (column := lookup(table, name))}
         times: dict[str, list[pa.Array]] = {column: [] for column in self.time}
-        values: dict[str, list[NDArray[Any]]] = {column: [np.zeros(0)] for column in (self.bid, self.ask, *events)}
-        symbols, rows = [np.zeros(0, np.int32)], 0
-        for batch in self.table.batches(list(dict.fromkeys([*times, *values, *self.symbol]))):
+        values: dict[str, list[NDArray[Any]]] = {column: [] for column in (self.bid, self.ask, *marks.values())}
+        listing, rows = [np.zeros(0, np.int32)], 0
+        for batch in table.batches(list(dict.fromkeys([*times, *values, *self.listing.values()]))):
             count = len(batch[self.bid])
             on_rows(count)
+            for column, cells in batch.items():
+                refuse_long_cells(cells, table, column)
             for column, chunks in times.items():
                 chunks.append(plain(batch[column]))
             for column, parts in values.items():
-                parts.append(self._numbers(batch[column], column, rows))
-            with reading(f"{self.table.name}, column {self.symbol}", "symbols"):
-                symbols.append(self._symbols([batch[column] for column in self.symbol], count, books))
+                is_action = column == marks.get("action")
+                parts.append(_is_trade(batch[column]) if is_action else self._numbers(batch[column], column, rows))
+            with reading(f"{table.name}, column {list(self.listing.values())}", "symbols"):
+                listing.append(self._listings(batch, count, listings))
             rows += count
-        whole = {column: _joined(chunks) for column, chunks in times.items()}
-        read = read_times(whole, self.table, self.settings)
-        self.clock = read.clock
-        bid, ask, *event_values = map(np.concatenate, values.values())
+        read = read_times({column: _joined(chunks) for column, chunks in times.items()}, table, self.settings)
+        self.clock, self.zone = read.clock, read.zone
+        whole = {column: np.concatenate(parts or [np.zeros(0, bool)]) for column, parts in values.items()}
+        bid, ask = (whole[column].astype(np.float64, copy=False) for column in (self.bid, self.ask))
         self._refuse(np.isinf(bid), self.bid, "the price is infinite")
         self._refuse(np.isinf(ask), self.ask, "the price is infinite")
         self._refuse((read.values == NO_TIME) & ~(np.isnan(bid) & np.isnan(ask)), self.time[0], "the time is missing")
-        halted = halted_rows(*event_values) if events else np.zeros(rows, bool)
-        return Quotes(read.values, bid, ask, np.concatenate(symbols), halted)
+        state = row_states(table, {name: whole[column] for name, column in marks.items()}, rows)
+        order = np.lexsort((whole[marks[vendor.sequence]], read.values)) if vendor.sequence else np.arange(rows)
+        return Quotes(read.values, bid, ask, state, np.concatenate(listing)), order
 
     def blocks(self, columns: Sequence[str], dtype: type[np.floating[Any]]) -> Iterator[tuple[int, NDArray[Any]]]:
         """The first row's number and a (columns, rows) block, for each batch."""
@@ -103,13 +108,15 @@ class Source:
             )
         return np.where(np.abs(values) >= self.vendor.no_price, np.nan, values / self.vendor.price_units)
 
-    def _symbols(self, columns: list[pa.Array], count: int, books: dict[Book, int]) -> NDArray[np.int32]:
-        if not columns:
-            return np.full(count, books.setdefault((self._symbol_in_path(),), len(books)), np.int32)
-        parts = (plain(cells).cast(pa.string()).fill_null("") for cells in columns)
+    def _listings(self, batch: Batch, count: int, listings: dict[Listing, int]) -> NDArray[np.int32]:
+        in_path = Listing("" if "symbol" in self.listing else self._symbol_in_path())
+        if not self.listing:
+            return np.full(count, listings.setdefault(in_path, len(listings)), np.int32)
+        parts = (plain(batch[column]).cast(pa.string()).fill_null("") for column in self.listing.values())
         encoded = pc.binary_join_element_wise(*parts, "\x1f").dictionary_encode()
-        found = (tuple(map(_spelled_one_way, text.split("\x1f"))) for text in encoded.dictionary.to_pylist())
-        codes = np.array([books.setdefault(book, len(books)) for book in found], np.int32)
+        found = (map(_spelled_one_way, text.split("\x1f")) for text in encoded.dictionary.to_pylist())
+        named = (in_path._replace(**dict(zip(self.listing, parts, strict=True))) for parts in found)
+        codes = np.array([listings.setdefault(listing, len(listings)) for listing in named], np.int32)
         return codes[np.asarray(encoded.indices, np.intp)]
 
     def _symbol_in_path(self) -> str:
@@ -117,8 +124,8 @@ class Source:
         if pattern := self.settings.symbol_in_path:
             if not (found := re.findall(pattern, path)):
                 raise BadInput(f"{self.table.name}: [data] symbol_in_path = '{pattern}' matches nothing in this path")
-        elif isinstance(self.table, LobsterTable):
-            found = [self.table.symbol]
+        elif self.vendor.symbol_in_name and (named := re.match(self.vendor.symbol_in_name, PurePath(path).name)):
+            found = [named[1]]
         else:  # a folder of a partitioned data set
             found = re.findall(f"(?i)/(?:{'|'.join(roles.SYMBOL_NAMES)})=([^/]+)/", path)
         return _spelled_one_way(found[-1]) if found else ""
@@ -139,6 +146,10 @@ def numeric_columns(table: Table) -> list[str]:
             continue
         found.append(column)
     return found
+
+
+def _is_trade(actions: pa.Array) -> NDArray[np.bool_]:
+    return np.asarray(pc.equal(plain(actions).cast(pa.string()), "T").fill_null(False))
 
 
 def _joined(chunks: list[pa.Array]) -> pa.Array:

@@ -1,10 +1,11 @@
 """What every file format provides: named columns, read a batch at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from lzma import LZMAError
 from pathlib import Path
+from types import MappingProxyType
 from zipfile import BadZipFile
 from zipfile import Path as ZipPath
 from zlib import error as ZlibError
@@ -17,6 +18,15 @@ File = Path | ZipPath
 Batch = dict[str, pa.Array]
 
 BATCH_ROWS = 8192  # small enough that turning columns into rows stays in the cache
+LONGEST_CELL = 1000  # bytes of a time, a number or a symbol
+
+
+class Unclear(BadInput):
+    """The file can be read in two ways, and a key of `[data]` settles which."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
 
 
 class Table(ABC):
@@ -25,6 +35,7 @@ class Table(ABC):
     rows: int = 0  # as far as can be told without reading the file
     hint: str = ""  # why a column that the user expects may be missing
     decimal: str | None = "."  # None where the file does not show its decimal mark
+    skipped: Mapping[str, int] = MappingProxyType({})  # lines that gave no row, by kind, once all have been read
 
     @abstractmethod
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]:

@@ -32,25 +32,37 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 SEPARATORS = ",;\t| "
 HEAD_LINES = 100
 LONGEST_LINE = 1 << 20
+HEAD_CHARACTERS = 3 * LONGEST_LINE
 BLOCK_CHARACTERS = 1 << 22
-FEWEST_COLUMNS = 3  # time, bid and ask
+MOST_EMPTY_LINES = 1 << 21  # twice a spreadsheet's rows
+LINES_IN_A_CELL = 100
+FEWEST_COLUMNS = 3  # a time, a price and one more
 FI_2010_SERIES = 149
 
 
 class TextTable(Table):
-    def __init__(self, file: File, settings: DataSettings, names: Callable[[int], list[str]] | None = None) -> None:
-        """`names` gives the columns of a layout that has no header, from their number."""
+    kind = "delimited text"
+
+    def __init__(
+        self, file: File, settings: DataSettings, names: Callable[[int], list[str] | None] | None = None
+    ) -> None:
+        """`names` gives the columns of a layout that needs no header, from their number."""
         self.file, self.name, self.encoding = file, str(file), settings.encoding
+        head: list[str] = []
         with self._open() as text:
-            head = list(islice(iter(lambda: text.readline(LONGEST_LINE), ""), HEAD_LINES + (settings.header_line or 0)))
+            size, lines = 0, HEAD_LINES + (settings.header_line or 0)
+            while len(head) < lines and size < HEAD_CHARACTERS and (line := self._line(text, len(head) + 1)):
+                head.append(line)
+                size += len(line)
         if not any(line.strip() for line in head):
             raise BadInput(f"{self.name}: the file is empty")
         head[0] = head[0].lstrip("\ufeff")
         if not names:
             self._refuse_bare_numbers(head[0])
         self.separator, first, records = self._find_table(head, settings)
-        if names:
-            self.columns = names(len(records[first]))
+        self._title_lines = first
+        if known := names and names(len(records[first])):
+            self.columns = known
             self.skip = first if any(re.fullmatch(r"[^A-Za-z]*\d", cell) for cell in records[first]) else first + 1
         else:
             self.columns, self.skip = [name.strip() for name in records[first]], first + 1
@@ -59,7 +71,7 @@ class TextTable(Table):
                 "If that is wrong, set [data] header_line or separator"
             )
             if all(re.fullmatch(NUMBER, name) for name in self.columns):
-                self.hint = "It has no header. Add one, or if it is LOBSTER's, give both files their original names"
+                self.hint = "It has no header. Add one, or give LOBSTER's and Binance's files their original names"
         cells = (cell.strip() for record in records[self.skip :] for cell in record)
         self.decimal = settings.decimal or decimal_mark(cells, self.separator)
         if isinstance(file, Path) and file.suffix.lower() not in DECOMPRESSORS:
@@ -85,59 +97,102 @@ class TextTable(Table):
                 strings_can_be_null=True,
             ),
         )
-        for block in self._blocks():
+        empty = 0
+        for first_line, lines, block in self._blocks():
             try:
-                table = pyarrow.csv.read_csv(pa.BufferReader(block), *options)
+                table = pyarrow.csv.read_csv(pa.BufferReader(block.encode()), *options)
             except pa.ArrowInvalid as error:
-                raise self._ragged(error) from None
+                self._empty_lines(block, first_line)
+                raise BadInput(f"{self.name}: cannot be read as delimited text ({error})") from None
+            if table.num_rows != lines:
+                # Only a quote can join lines.
+                empty += self._empty_lines(block, first_line) if '"' in block else lines - table.num_rows
+            if empty > MOST_EMPTY_LINES:
+                raise BadInput(f"{self.name}: more empty lines than the limit of {MOST_EMPTY_LINES:,}")
             for batch in table.to_batches():
                 yield dict(zip(columns, batch.columns, strict=True))
+        self.skipped = {"title lines left out": self._title_lines, "empty rows left out": empty}
 
     def place(self, row: int, column: str | None = None) -> str:
-        lines = (line for line, record in self._records() if len(record) == len(self.columns) and any(record))
+        records = (record for line, _, block in self._blocks() for record in self._records(block, line))
+        lines = (line for line, cells in records if len(cells) == len(self.columns))
         return f"{self.name}, line {next(islice(lines, row, None), '?')}" + (f", column '{column}'" if column else "")
 
     @contextmanager
-    def _open(self) -> Iterator[io.TextIOWrapper]:
+    def _bytes(self) -> Iterator[IO[bytes]]:
         decompress = DECOMPRESSORS.get(self.file.suffix.lower())
-        with reading(self.name, "delimited text"), self.file.open("rb") as stream:
-            try:
-                yield io.TextIOWrapper(decompress(stream) if decompress else stream, self.encoding)
-            except csv.Error as error:
-                raise BadInput(f"{self.name}: a quote is never closed ({error})") from None
+        with self.file.open("rb") as stream:
+            yield decompress(stream) if decompress else stream
 
-    def _blocks(self) -> Iterator[bytes]:
+    @contextmanager
+    def _open(self) -> Iterator[io.TextIOWrapper]:
+        with reading(self.name, self.kind), self._bytes() as stream:
+            yield io.TextIOWrapper(stream, self.encoding)
+
+    def _line(self, text: io.TextIOWrapper, number: int) -> str:
+        line = text.readline(LONGEST_LINE + 1)
+        self._refuse_long_lines(line, number)
+        return line
+
+    def _refuse_long_lines(self, block: str, first_line: int) -> None:
+        for probe in range(LONGEST_LINE, len(block), LONGEST_LINE):  # a longer line covers one of these
+            start = block.rfind("\n", 0, probe) + 1
+            if len(block) - start > LONGEST_LINE and block.find("\n", start, start + LONGEST_LINE + 1) < 0:
+                line = first_line + block.count("\n", 0, start)
+                raise BadInput(f"{self.name}, line {line}: longer than the limit of {LONGEST_LINE:,} characters")
+
+    def _blocks(self) -> Iterator[tuple[int, int, str]]:
+        """Whole records after the header, with the number of their first line and the count of their lines."""
         with self._open() as text:
-            for _ in range(self.skip):
-                text.readline()
+            for number in range(self.skip):
+                self._line(text, number + 1)
+            first_line = self.skip + 1
             while block := text.read(BLOCK_CHARACTERS):
-                block += text.readline(LONGEST_LINE)
-                if '"' in block and block.count('"') % 2:  # a quoted cell goes on in the next line
-                    block += text.readline(LONGEST_LINE)
+                block += text.readline(LONGEST_LINE + 1)
+                if '"' in block and block.count('"') % 2:  # a quoted cell goes on in the next lines
+                    block += _rest_of_cell(text)
+                self._refuse_long_lines(block, first_line)
+                lines = block.count("\n") + (not block.endswith("\n"))
                 if f"\n{self.separator * 2}" in block or block.startswith(self.separator * 2):
-                    block = re.sub(f"(?m)^[{re.escape(self.separator)} ]+$", "", block)  # a spreadsheet's empty rows
-                yield block.encode()
+                    # A spreadsheet's empty rows. The added end keeps the last of them a line.
+                    block = re.sub(f"(?m)^[{re.escape(self.separator)} ]+$\n?", "\n", block)
+                yield first_line, lines, block
+                first_line += lines
 
-    def _records(self) -> Iterator[tuple[int, list[str]]]:
-        """Each record after the header with its first line's number. Slow, and only for error messages."""
-        with self._open() as text:
-            reader = csv.reader(islice(text, self.skip, None), delimiter=self.separator)
-            line = self.skip + 1
-            for record in reader:
-                yield line, record
-                line = self.skip + reader.line_num + 1
+    def _records(self, block: str, first_line: int) -> Iterator[tuple[int, list[str]]]:
+        """Each record with its first line's number. Slow, so only for blocks that are in doubt."""
+        lines = io.StringIO(block).readlines()
+        reader, start = csv.reader(lines, delimiter=self.separator), 0
+
+        def open_quote() -> BadInput:
+            return BadInput(f"{self.name}, line {first_line + start}: a quote is not closed. Mend or remove it")
+
+        try:
+            for cells in reader:
+                # A cell may hold line breaks, but not whole rows.
+                whole = (line.count(self.separator) >= len(self.columns) - 1 for line in lines[start : reader.line_num])
+                if reader.line_num - start > 1 and sum(whole) > 1:
+                    raise open_quote()
+                yield first_line + start, cells
+                start = reader.line_num
+        except csv.Error:  # its limit on a cell's length
+            raise open_quote() from None
+
+    def _empty_lines(self, block: str, first_line: int) -> int:
+        """Count them, and refuse any other line that is not part of one row."""
+        empty = 0
+        for line, cells in self._records(block, first_line):
+            if len(cells) != len(self.columns):
+                if "".join(cells).strip():
+                    raise BadInput(
+                        f"{self.name}, line {line}: {len(cells)} fields where the table has {len(self.columns)}, "
+                        f"starting {self.separator.join(cells)[:40]!r}. Mend or remove the line"
+                    )
+                empty += 1
+        return empty
 
     def _skip_if_blank(self, row: Any) -> str:
         return "error" if row.text.replace(self.separator, "").strip() else "skip"
-
-    def _ragged(self, error: Exception) -> BadInput:
-        for line, record in self._records():
-            if len(record) != len(self.columns) and "".join(record).strip():
-                return BadInput(
-                    f"{self.name}, line {line}: {len(record)} fields where the table has {len(self.columns)}, "
-                    f"starting {self.separator.join(record)[:40]!r}. Mend or remove the line"
-                )
-        return BadInput(f"{self.name}: cannot be read as delimited text ({error})")
 
     def _refuse_bare_numbers(self, line: str) -> None:
         cells = re.split(r"[\s,]+", line.strip(", \n"))[:FI_2010_SERIES]
@@ -149,8 +204,6 @@ class TextTable(Table):
 
         The table starts at the first line that is as wide as most lines and mostly filled, which no title is.
         """
-        if max(map(len, head)) >= LONGEST_LINE:
-            raise BadInput(f"{self.name}: a line is longer than the limit of {LONGEST_LINE:,} characters")
         found = []
         for separator in settings.separator or SEPARATORS:
             records = [_split(line, separator) for line in head]
@@ -169,6 +222,15 @@ class TextTable(Table):
             )
         # Spaces and decimal commas also cut lines evenly, but they do not cut the header as they cut the rest.
         return min(found, key=lambda table: (table[0] == " ", table[1]))
+
+
+def _rest_of_cell(text: io.TextIOWrapper) -> str:
+    rest = ""
+    for _ in range(LINES_IN_A_CELL):
+        rest += text.readline(LONGEST_LINE + 1)
+        if rest.count('"') % 2 or len(rest) > LONGEST_LINE:
+            break
+    return rest
 
 
 def _split(line: str, separator: str) -> list[str]:

@@ -1,14 +1,18 @@
 """Every format, and every untidy spelling of a text file, gives the clean table or a message."""
 
+import gzip
 import re
+import tracemalloc
+import zipfile
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from books import assert_holds, book, read
 
-from sparsegate.parity.data import text
+from sparsegate.parity.data import files, text
 from sparsegate.parity.data.read import read_market
 from sparsegate.parity.data.settings import DataSettings
 from sparsegate.parity.errors import BadInput
@@ -143,7 +147,7 @@ def test_daily_files_go_by_time_whatever_their_names(tmp_path, path):
     days = [book(start=f"2024-01-{day}", seed=day) for day in (9, 10, 11)]
     for number, day in zip((9, 10, 11), days, strict=True):
         day.to_parquet(root / f"days/day{number}.parquet")
-    for stray in ("README.txt", "_SUCCESS", "._day9.parquet"):
+    for stray in ("README.txt", "_SUCCESS", "day9.parquet.md5", "._day9.parquet"):
         (root / "days" / stray).write_text("not data")
     market = read_market(DataSettings(path=path, features="f_*"), root)
     assert_holds(market, pd.concat(days))
@@ -203,3 +207,74 @@ def test_a_file_with_no_usable_table_says_why(tmp_path, name, content, message):
 def test_a_path_with_no_files_says_so(tmp_path, path, message):
     with pytest.raises(BadInput, match=message):
         read(tmp_path / path)
+
+
+@pytest.mark.parametrize("block", [300, 1 << 22])
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize("opened", [[20], [20, 21], [20, 30]], ids=str)
+def test_an_unclosed_quote_is_named(tmp_path, monkeypatch, opened, first, block):
+    monkeypatch.setattr(text, "BLOCK_CHARACTERS", block)
+    frame = book()
+    frame.insert(0 if first else 6, "note", ["Qodd lot" if row in opened else "x" for row in frame.index])
+    (tmp_path / "a.csv").write_text(frame.to_csv(index=False).replace("Q", '"'))
+    with pytest.raises(BadInput, match="line 22: a quote is not closed"):
+        read(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("block", [100, 1 << 22])
+def test_a_quoted_cell_may_hold_line_breaks(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(text, "BLOCK_CHARACTERS", block)
+    book().assign(note=['one, "two"\n\nthree\nfour', "x", "y", "z"] * 10).to_csv(tmp_path / "a.csv", index=False)
+    market = read(tmp_path / "a.csv")
+    assert_holds(market, book())
+    assert not market.counts
+
+
+@pytest.mark.parametrize("block", [100, 1 << 22])
+@pytest.mark.parametrize("kind", UNTIDY)
+def test_every_line_is_used_or_counted(tmp_path, monkeypatch, kind, block):
+    monkeypatch.setattr(text, "BLOCK_CHARACTERS", block)
+    (tmp_path / "a.csv").write_bytes(UNTIDY[kind].encode())
+    market = read(tmp_path / "a.csv")
+    assert 1 + len(market) + sum(market.counts.values()) == len(UNTIDY[kind].splitlines())
+
+
+def peak_bytes_until_refused(path, message, **settings):
+    tracemalloc.start()
+    try:
+        with pytest.raises(BadInput, match=message):
+            read(path, **settings)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("rows", "filler", "message"),
+    [(0, b"1,", "line 2: longer than"), (200, b"1,", "line 202: longer than"), (200, b"\n\n", "more empty lines")],
+)
+def test_a_gzip_that_expands_hugely_is_refused_early(tmp_path, rows, filler, message):
+    start, member = (gzip.compress(part) for part in (book(rows).to_csv().encode(), filler * 2**20))
+    (tmp_path / "a.csv.gz").write_bytes(start + member * 1000)
+    assert peak_bytes_until_refused(tmp_path / "a.csv.gz", message) < 1e8
+
+
+def test_a_zip_that_expands_hugely_is_refused_unopened(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "LARGE_ZIP", 10**6)
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a.csv", CLEAN + CLEAN.splitlines(keepends=True)[-1] * 10**5)
+    assert peak_bytes_until_refused(tmp_path / "a.zip", "expands from .* the limit is 200 times") < 1e6
+
+
+@pytest.mark.parametrize("column", ["ts", "symbol", "f_0"])
+def test_a_huge_cell_is_not_copied_into_every_row(tmp_path, column):
+    frame = book(5000).assign(**{column: pd.Categorical.from_codes([0] * 5000, ["1" * 10**6])})
+    pq.write_table(pa.table(frame), tmp_path / "a.parquet", store_schema=False)
+    with pytest.raises(BadInput, match=f"'{column}': a cell is longer than the limit"):
+        read(tmp_path / "a.parquet")
+
+
+def test_an_npz_array_is_measured_before_it_is_loaded(tmp_path):
+    np.savez(tmp_path / "a.npz", ts=1_700_000_000 + np.arange(9), bid=[1] * 9, ask=[2] * 9, X=np.zeros((9, 2000)))
+    with pytest.raises(BadInput, match=r"\['X'\] take .*memory_limit_gb"):
+        read(tmp_path / "a.npz", features=["X[0]"], memory_limit_gb=1e-4)

@@ -110,3 +110,75 @@ def test_a_bare_date_trains_until_the_end_of_that_local_day():
     settings = DataSettings(features="f_*", trained_until=date(2024, 1, 25), timezone="America/New_York")
     assert settings.trained_until == pd.Timestamp("2024-01-26 04:59:59.999999Z")
     assert DataSettings(**settings.model_dump(mode="json")).trained_until == settings.trained_until
+
+
+@pytest.mark.parametrize(
+    ("spelling", "hours"),
+    [
+        ("%Y-%m-%d %H:%M:%S.%f GMT+0900", 9),
+        ("%Y-%m-%d %H:%M:%S.%f UTC-03:30", -3.5),
+        ("%Y-%m-%dT%H:%M:%S.%f+09:00", 9),
+        ("%Y%m%dT%H%M%S.%f-0500", -5),
+        ("%d %B %Y %I:%M:%S.%f %p +11", 11),
+        ("%a %b %d %Y %H:%M:%S.%f GMT+0900 (Japan Standard Time)", 9),
+        ("%a %b %d %H:%M:%S.%f -0500 %Y", -5),
+    ],
+)
+def test_an_offset_is_hours_ahead_of_utc_and_gives_the_zone(spelling, hours):
+    market = read(BOOK.assign(ts=(BOOK.ts + pd.Timedelta(hours=hours)).dt.strftime(spelling)))
+    assert_holds(market, BOOK)
+    assert pd.Timestamp(0, tz=market.zone).utcoffset() == pd.Timedelta(hours=hours)
+
+
+def test_the_zone_is_the_stated_one_or_the_columns_own():
+    assert read(BOOK).zone == "UTC"
+    assert read(BOOK.assign(ts=LOCAL)).zone == "America/New_York"
+    assert read(BOOK.assign(ts=LOCAL), timezone="Asia/Tokyo").zone == "Asia/Tokyo"
+
+
+@pytest.mark.parametrize("spelling", ["%Y%m%d%H", "%y%m%d%H%M", "%Y%m%d%H%M%S", "%Y%m%d%H%M%S00"])
+def test_digits_that_spell_a_date_are_no_count(spelling):
+    hourly = BOOK.assign(ts=pd.date_range("2024-03-04", periods=len(BOOK), freq="h", tz="UTC"))
+    spelled = hourly.assign(ts=hourly.ts.dt.strftime(spelling).astype(int))
+    with pytest.raises(BadInput, match="time_format"):
+        read(spelled)
+    assert_holds(read(spelled, time_format=spelling), hourly)
+
+
+def test_a_clock_that_lost_its_leading_zeros():
+    frame = book(3).assign(date=20240125, ts=[10500, 93000, 143001])
+    for spelling in ("%H%M%S", "%Y%m%d %H%M%S"):
+        times = read(frame, time=["date", "ts"], time_format=spelling).times
+        assert times.tolist() == [pd.Timestamp(f"2024-01-25 {t}").value for t in ("1:05", "9:30", "14:30:01")]
+
+
+def test_decimal_seconds_keep_their_nanoseconds():
+    assert read(BOOK[:1].assign(ts="1706193000.123456789")).times[0] == NANOSECONDS[0] + 123456789
+
+
+@pytest.mark.parametrize("times", ["1.70619E+12", (NANOSECONDS / 1e9).astype("float32")], ids=["sheet", "float32"])
+def test_rounded_counts_are_refused(times):
+    with pytest.raises(BadInput, match="lost its last digits"):
+        read(BOOK.assign(ts=times))
+
+
+def test_a_date_that_holds_a_time_is_not_added_to_another():
+    with pytest.raises(BadInput, match="must be a date and then a time of day"):
+        read(BOOK.assign(clock=BOOK.ts.dt.time), time=["ts", "clock"])
+
+
+@pytest.mark.parametrize(("every", "repeats"), [("5min", 1), ("5min", 3), ("h", 1)])
+def test_the_rows_order_settles_the_repeated_hour(every, repeats):
+    frame = BOOK.assign(ts=pd.date_range("2024-11-03 04:00Z", periods=len(BOOK), freq=every))
+    frame = frame.loc[frame.index.repeat(repeats)]
+    local = frame.ts.dt.tz_convert("America/New_York").dt.tz_localize(None)
+    assert_holds(read(frame.assign(ts=local), timezone="America/New_York"), frame)
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [(["11-03 01:10", "11-03 01:10", "11-03 01:20"], "which side"), (["03-10 02:30"], "skips it")],
+)
+def test_a_change_of_clocks_that_the_order_does_not_settle_is_refused(times, message):
+    with pytest.raises(BadInput, match=f"row 0 .*{message}.*timezone"):
+        read(book(len(times)).assign(ts=[f"2024-{time}" for time in times]), timezone="America/New_York")

@@ -1,9 +1,14 @@
-"""LOBSTER, Databento and Tardis, in small files written here and in the vendors' own."""
+"""LOBSTER, Databento, Tardis and Binance, in small files written here and in the vendors' own."""
 
+import sys
 import zipfile
+from datetime import date
+from types import SimpleNamespace
 
+import databento_dbn as dbn
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from books import LEVEL_ORDER, read
 
@@ -122,6 +127,112 @@ def test_levels_are_found_by_name_and_given_in_the_stated_order(names):
     np.testing.assert_allclose(market.features[0], [20, 100.02, 40, 100.03])
     with pytest.raises(BadInput, match="levels = 3, but it has 2"):
         read_levels(frame, 3)
+
+
+START = pd.Timestamp("2024-03-04 14:30Z").value
+
+
+def write_dbn(path, records, schema=dbn.Schema.MBP_1, mapped=True):
+    days = {"start_date": date(2024, 3, 4), "end_date": date(2024, 3, 5)}
+    mapping = SimpleNamespace(raw_symbol="ESH4", intervals=[SimpleNamespace(**days, symbol="17")])
+    kinds = (dbn.SType.RAW_SYMBOL, dbn.SType.INSTRUMENT_ID)
+    metadata = dbn.Metadata("GLBX.MDP3", START, *kinds, schema, ["ESH4"], mappings=[mapping] * mapped)
+    content = metadata.encode() + b"".join(map(bytes, records))
+    path.write_bytes(pa.compress(content, "zstd", asbytes=True) if path.suffix == ".zst" else content)
+
+
+def quote(row, flags=dbn.F_LAST, action=dbn.Action.ADD, ask=5000_250_000_000):
+    level = dbn.BidAskPair(5000 * 10**9, ask, row + 1, 7)
+    return dbn.MBP1Msg(1, 17, START - row, ask, 1, action, dbn.Side.BID, 0, START + row, flags, levels=level)
+
+
+@pytest.mark.parametrize(("name", "mapped", "symbol"), [("a.mbp-1.dbn", True, "ESH4"), ("a.dbn.zst", False, "17")])
+def test_dbn_is_read_and_is_refused_when_cut_short(tmp_path, name, mapped, symbol):
+    write_dbn(tmp_path / name, map(quote, range(5000)), mapped=mapped)
+    market = read_levels(tmp_path, 1)
+    assert (market.symbols, market.counts) == ((symbol,), {})
+    np.testing.assert_array_equal(market.times, START + np.arange(5000))
+    np.testing.assert_array_equal(market.features, [[5000.25, 7, 5000, row + 1] for row in range(5000)])
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-30])
+    with pytest.raises(BadInput, match="cannot be read as DBN"):
+        read_levels(tmp_path, 1)
+
+
+def test_databentos_flags_are_heeded(tmp_path):
+    last, trade = dbn.F_LAST, dbn.Action.TRADE
+    records = [
+        quote(0),
+        quote(1, 0, trade),  # the book is still that of row 0
+        quote(2, 0),
+        quote(3, 0, trade),  # and here that of row 2
+        quote(4),
+        quote(5, ask=dbn.UNDEF_PRICE),
+        quote(6, last | dbn.F_MAYBE_BAD_BOOK),
+        quote(7, last | dbn.F_SNAPSHOT),
+    ]
+    write_dbn(tmp_path / "a.dbn", records)
+    market = read_levels(tmp_path, 1)
+    assert ((market.times - START).tolist(), market.segment.tolist()) == ([0, 1, 4, 7], [0, 0, 0, 1])
+    assert market.counts == {
+        "half-updated books left out": 2,
+        "books flagged as bad left out": 1,
+        "one-sided rows left out": 1,
+        "gaps": 1,
+    }
+
+
+def test_a_feed_that_marks_no_events_end_keeps_its_rows():
+    assert len(read_levels(databento([LEVELS, LEVELS]).assign(flags=0, action="A"))) == 2
+
+
+def test_dbn_bars(tmp_path):
+    prices = [units * 10**8 for units in (10, 13, 9, 12)]
+    bars = [dbn.OHLCVMsg(dbn.RType.OHLCV_1S, 1, 17, START + row * 10**9, *prices, 5) for row in range(3)]
+    write_dbn(tmp_path / "a.dbn", bars, dbn.Schema.OHLCV_1S)
+    market = read(tmp_path, price="close", features=["high", "volume"])
+    assert market.mid.tolist() == [1.2] * 3
+    np.testing.assert_allclose(market.features, [[1.3, 5]] * 3)
+
+
+def test_dbn_names_its_extra_and_a_file_that_is_none(tmp_path, monkeypatch):
+    (tmp_path / "a.dbn").write_text("ts,bid,ask\n" * 100)
+    with pytest.raises(BadInput, match="cannot be read as DBN"):
+        read(tmp_path)
+    monkeypatch.setitem(sys.modules, "databento_dbn", None)
+    with pytest.raises(BadInput, match=r"sparsegate\[databento\]"):
+        read(tmp_path)
+
+
+def test_tardis_quotes_go_by_the_time_of_receipt(tmp_path):
+    (tmp_path / "a.csv").write_text(
+        "exchange,symbol,timestamp,local_timestamp,ask_amount,ask_price,bid_price,bid_amount\n"
+        "venue,XYZ,1709251201489000,1709251201491993,4,10.5,10.25,2\n"
+        "venue,XYZ,1709251201400000,1709251201491994,5,10.5,10.25,3\n"
+    )
+    market = read_levels(tmp_path, 1)
+    assert market.times.tolist() == [1709251201491993000, 1709251201491994000]
+    assert market.features.tolist() == [[10.5, 4, 10.25, 2], [10.5, 5, 10.25, 3]]
+
+
+@pytest.mark.parametrize("columns", ["local_timestamp is_snapshot side price", "ts_recv action price order_id"])
+def test_changes_to_a_book_are_no_book(columns):
+    with pytest.raises(BadInput, match="incremental"):
+        read(pd.DataFrame(1, [0], columns.split()), price="price")
+
+
+@pytest.mark.parametrize(
+    "header", ["", "update_id,best_bid_price,best_bid_qty,best_ask_price,best_ask_qty,transaction_time,event_time\n"]
+)
+def test_binance_book_tickers_are_put_in_order(tmp_path, header):
+    rows = [(1, 5), (4, 9), (3, 7), (2, 7)]
+    lines = "".join(f"{n},10.25,{n},10.5,8,1705276800000,170527680000{ms}\n" for n, ms in rows)
+    with zipfile.ZipFile(tmp_path / "XYZUSDT-bookTicker-2024-01-15.zip", "w") as archive:
+        archive.writestr("XYZUSDT-bookTicker-2024-01-15.csv", header + lines)
+    (tmp_path / "XYZUSDT-bookTicker-2024-01-15.zip.CHECKSUM").write_text("0123")
+    market = read_levels(tmp_path, 1)
+    assert (market.symbols, market.counts) == (("XYZUSDT",), {})
+    assert (market.times // 10**6 - 1705276800000).tolist() == [5, 7, 7, 9]
+    assert market.features.tolist() == [[10.5, 8, 10.25, n] for n in (1, 2, 3, 4)]
 
 
 @pytest.mark.parametrize(
