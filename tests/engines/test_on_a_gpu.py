@@ -12,16 +12,17 @@ import numpy as np
 import onnx_chains
 import pytest
 from gpu_chains import REFERENCE_WORKLOAD, assert_matches, features
+from tiered_models import TieredModel
 
 from sparsegate import engines
-from sparsegate.engines import cuda
+from sparsegate.engines import cuda, onnx_runtime
 from sparsegate.engines.cuda import card, stamp
 from sparsegate.engines.engine import Options
 from sparsegate.engines.errors import BadFeatures, HostLacks
 from sparsegate.engines.gpu.resident import mailbox, plan
 from sparsegate.engines.graph import POINTWISE
 from sparsegate.engines.lowering import lower
-from sparsegate.engines.targets import backend
+from sparsegate.engines.targets import backend, build, load
 
 pytestmark = pytest.mark.gpu
 
@@ -37,7 +38,7 @@ AWKWARD = {"widths": [37, 300, 44, 521, 5], "two_four": True, "activation": "gel
 def built(tmp_path):
     opened = []
 
-    def build(target, settings):
+    def make(target, settings):
         cuda.require()
         if target not in INSTALLED:
             pytest.skip("TensorRT is not installed, so the tensorrt target is untested")
@@ -48,7 +49,7 @@ def built(tmp_path):
         opened.append(backend(target).load(model, folder, OPTIONS))
         return opened[-1], lower(model).chain()
 
-    yield build
+    yield make
     for engine in opened:
         engine.close()
 
@@ -171,6 +172,38 @@ def test_device_tensors_and_the_torch_module(built):
     for call in (graphs.on_device, eager.module):
         with pytest.raises(BadFeatures):
             call(on_gpu)
+
+
+@pytest.mark.parametrize("radii", [(1.5,), (1.0, 2.5)])
+@pytest.mark.parametrize("target", [*ROUNDING, "onnxruntime"])
+def test_every_path_hands_over_beyond_the_proven_range(tmp_path, target, radii):
+    import torch
+
+    cuda.require()
+    if reason := backend(target).unavailable():
+        pytest.skip(f"the {target} target is untested: {reason}")
+    if target == "onnxruntime" and onnx_runtime.CUDA not in onnx_runtime.library().get_available_providers():
+        pytest.skip("this onnxruntime has no CUDA provider, so that path is untested")
+    model, folder = TieredModel(tmp_path, radii, OPTIONS), tmp_path / target
+    x, huge = model.samples(600), np.sign(model.weights(-1)[:1]) * np.float32(3e38)
+    folder.mkdir()
+    build(target, model.spec, folder)
+    with load(target, model.spec, folder) as engine:
+        paths = [engine, lambda x: np.concatenate([engine(row[None]) for row in x])]
+        paths.append(lambda x: np.array(list(map(engine.stream().push, x))))
+        if on_device := getattr(engine, "on_device", None) or getattr(engine, "module", None):
+            paths.append(lambda x: on_device(torch.tensor(x, device="cuda")).cpu().numpy())
+        for path in paths:
+            model.assert_answers(path(x), x)
+        assert engine.tier_counts() == {tier: len(paths) * count for tier, count in model.counts(x).items()}
+        for path in paths:
+            with pytest.raises(BadFeatures, match="finite"):
+                path(x[:1] * np.nan)
+            if target != "tensorrt":  # whose kernels may turn a NaN into a number
+                with pytest.raises(BadFeatures, match="overflow"):
+                    path(huge)
+        shared = x.copy()
+        model.assert_answers(engine(shared, shared.ravel()[-3 * len(x) :].reshape(-1, 3)), x)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])

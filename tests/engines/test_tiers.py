@@ -73,6 +73,7 @@ def test_a_window_is_handed_over_while_it_holds_a_row_beyond_the_range(serve, tm
 
 
 @each_layout
+@pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")
 @pytest.mark.parametrize("target", ["torch-sparse", "semi-structured"])
 def test_tensors_on_the_device_are_handed_over_too(serve, tmp_path, target, options):
     model = TieredModel(tmp_path, (1.5,), options)

@@ -28,15 +28,15 @@ def ball(radius):
 
 
 class TieredModel:
-    """A tier for each radius, and a last one. Each has a 2:4 INT8 layer if it hands over or is `compressed`."""
+    """A tier for each radius, and a last one. All are 2:4, and those that hand over are INT8."""
 
-    def __init__(self, folder, radii, options=None, compressed=False):
+    def __init__(self, folder, radii, options=None):
         self.options = options = options or Options()
         shape = (options.window, len(NAMES))
         self.shape = (len(NAMES),) if options.window == 1 else shape[::-1] if options.features_first else shape
         names, tiers = [*["main", "second"][: len(radii)], "dense" if radii else "main"], []
         for seed, (name, radius) in enumerate(zip(names, [*radii, None], strict=True)):
-            widths, int8 = [options.window * len(NAMES), 8, 3], radius is not None or compressed
+            widths, int8 = [options.window * len(NAMES), 8, 3], radius is not None
             path = write_chain(folder / f"{name}.onnx", widths, int8, True, seed=seed, input_shape=self.shape)
             tiers.append(Tier(name, path, radius and ball(radius)))
         self.spec = EngineSpec(tuple(tiers), options, NAMES)
