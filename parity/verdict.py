@@ -1,6 +1,7 @@
 """The verdict on every path of every engine. It is stored as parity.json."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.gate.advice import advise
+from sparsegate.parity.gate.advice import Refusal, advise
 from sparsegate.parity.gate.results import SEVERITY, Check, Judgement, Stored, worst_status
 from sparsegate.parity.records import (
     STORED,
@@ -23,7 +24,7 @@ from sparsegate.parity.records import (
 )
 from sparsegate.parity.rules import Rules
 
-VERSION = 1
+VERSION = 2  # which only added to version 1
 
 
 class PathResult(Stored):
@@ -46,7 +47,8 @@ class Verdict(BaseModel):
     edge: str = ""  # whether the dense model earns anything after costs
     notes: list[str] = []
     loosened: list[str] = []
-    looks: int = 1  # this file's place among those gated on these rows
+    recipe: str = ""  # as the candidate was made, such as "2:4"
+    looks: int = 1  # this one's place among the looks at these rows
     files_gated: int = 1  # how many those are by now
     rules: dict[str, Any] = {}
     paths: list[PathResult] = []
@@ -69,7 +71,12 @@ class Verdict(BaseModel):
     def worst(self) -> PathResult | None:
         """The worst of the paths whose outputs could be compared."""
         compared = [path for path in self.paths if path.judgement.details]
-        return max(compared, key=lambda p: (SEVERITY[p.judgement.status], -p.judgement.agreement), default=None)
+        return max(compared, key=lambda p: p.judgement.rank, default=None)
+
+    @property
+    def zone(self) -> str:
+        """The data's time zone, in which all times are shown."""
+        return next((path.judgement.zone for path in (*self.paths, *self.audits) if path.judgement.rows), "UTC")
 
     def write(self, path: Path) -> None:
         path.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
@@ -80,8 +87,8 @@ class Verdict(BaseModel):
             stored = json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
             raise BadInput(f"{path} cannot be read as a verdict: {error}") from error
-        if not isinstance(stored, dict) or stored.get("version") != VERSION:
-            raise BadInput(f"{path} is not a verdict of version {VERSION}. If it is newer, upgrade sparsegate")
+        if not isinstance(stored, dict) or stored.get("version") not in range(1, VERSION + 1):
+            raise BadInput(f"{path} is not a verdict of version 1 to {VERSION}. If it is newer, upgrade sparsegate")
         try:
             return cls.model_validate(stored)
         except ValidationError as error:
@@ -102,25 +109,46 @@ def worst_checks(paths: Sequence[PathResult]) -> list[tuple[Check, list[PathResu
 
 
 def conclude(paths: Sequence[PathResult], rules: Rules, **fields: Any) -> Verdict:
-    """Only a pass on every path is a pass. `fields` are the verdict's other fields, and its lists are added to."""
+    """Only a pass on every path is a pass, and a failed audit, fold or stress test blocks it.
+
+    `fields` are the verdict's other fields, and its lists are added to.
+    """
     draft = Verdict(status="inconclusive", paths=list(paths), **fields)
     looks = max([draft.looks, *(path.judgement.looks for path in paths)])
     details = draft.worst.judgement.details if draft.worst else None
-    missed = [(check, where) for check, where in worst_checks(paths) if check.status != "pass"]
+    blocking = [result for result in (*draft.audits, *draft.walk_forward) if result.judgement.status == "fail"]
+    stressed = [record for record in draft.stress if record.status == "fail"]
+    missed = [(check, _on(where, paths)) for check, where in worst_checks(paths) if check.status != "pass"]
+    missed += [(check, _on(where)) for check, where in worst_checks(blocking) if check.status == "fail"]
     missed.sort(key=lambda pair: -SEVERITY[pair[0].status])
-    reasons = [check.shortfall + _on(where, paths) for check, where in missed] if paths else ["No engine ran."]
+    reasons = ["No engine ran."] * (not paths) + [check.shortfall + where for check, where in missed]
+    reasons += _stress_reasons(stressed)
+    status = worst_status(path.judgement.status for path in paths) if paths else "inconclusive"
+
+    refused = {result.target for result in (*paths, *blocking) if result.judgement.status != "pass"}
+    refused |= {record.target for record in stressed}
     passing = {path.target for path in paths if path.judgement.status == "pass"}
-    uneven = sorted(passing & {path.target for path in paths if path.judgement.status == "fail"})
-    loosened = rules.gate.loosened(details.default_margin) if details else rules.gate.loosened()
+    refusal = Refusal(
+        missed=[check for check, _ in missed],
+        stressed=bool(stressed),
+        passing=sorted(_tested_alike(draft) - refused),
+        refused=sorted(refused),
+        uneven=sorted(passing & {path.target for path in paths if path.judgement.status == "fail"}),
+        in_16_bits=_in_16_bits(draft),
+        looks=looks,
+        recipe=draft.recipe,
+        searched=bool(draft.candidates),
+        layers=draft.layers,
+    )
     sections = {"decision": rules.decision, "costs": rules.costs, "labels": rules.labels, "gate": rules.gate}
     return draft.model_copy(
         update={
-            "status": worst_status(path.judgement.status for path in paths) if paths else "inconclusive",
+            "status": "fail" if blocking or stressed else status,
             "reasons": reasons + draft.reasons,
-            "advice": advise([check for check, _ in missed], uneven, looks) + draft.advice,
+            "advice": advise(refusal) + draft.advice,
             "edge": details.edge if details else "",
             "notes": draft.notes + _notes(draft, looks),
-            "loosened": loosened,
+            "loosened": rules.gate.loosened(details.default_margin) if details else rules.gate.loosened(),
             "looks": looks,
             "files_gated": max(looks, draft.files_gated),
             "rules": {name: section.model_dump(mode="json", exclude_none=True) for name, section in sections.items()},
@@ -128,26 +156,59 @@ def conclude(paths: Sequence[PathResult], rules: Rules, **fields: Any) -> Verdic
     )
 
 
-def _on(where: Sequence[PathResult], paths: Sequence[PathResult]) -> str:
+def _on(where: Sequence[PathResult], paths: Sequence[PathResult] = ()) -> str:
     if len(where) == len(paths):
         return ""
     return f" On {where[0].name}" + (f" and {len(where) - 1} more." if len(where) > 1 else ".")
 
 
+def _stress_reasons(failed: Sequence[StressRecord]) -> list[str]:
+    """The worst failure of each engine. The stress table has the rest."""
+    worst = {record.target: record for record in sorted(failed, key=lambda record: -record.agreement)}
+    return [
+        record.reason or f"The {record.target} engine matches {record.agreement:.2%} of decisions with {record.name}."
+        for record in worst.values()
+    ]
+
+
+def _tested_alike(verdict: Verdict) -> set[str]:
+    """The targets that met every kind of test that another did not pass. A fold run on one says nothing of the rest."""
+    targets = {path.target for path in verdict.paths}
+    for results in (verdict.audits, verdict.walk_forward):
+        if any(result.judgement.status == "fail" for result in results):
+            targets &= {result.target for result in results}
+    if any(record.status == "fail" for record in verdict.stress):
+        targets &= {record.target for record in verdict.stress}
+    return targets
+
+
+def _in_16_bits(verdict: Verdict) -> dict[str, str]:
+    """For each target that has any, the layers that are float in the model and that it runs in 16 bits."""
+    # Half precision holds an INT8 layer's values exactly.
+    quantized = sum(layer.precision == "int8" for layer in verdict.layers)
+    clauses = {}
+    for target, layers in verdict.engine_layers.items():
+        precisions = Counter(layer.get("precision") for layer in layers)
+        narrowed = {"int16": precisions["int16"], "fp16": precisions["fp16"] - max(quantized - precisions["int8"], 0)}
+        if kinds := [kind for kind, count in narrowed.items() if count > 0]:
+            count = sum(narrowed[kind] for kind in kinds)
+            clauses[target] = f"runs {count} float layer{'s' * (count > 1)} in 16 bits ({', '.join(kinds)})"
+    return clauses
+
+
 def _notes(verdict: Verdict, looks: int) -> list[str]:
-    notes = []
+    notes = [f"The {target} engine {clause}." for target, clause in _in_16_bits(verdict).items()]
+    if not verdict.worst or not (details := verdict.worst.judgement.details):
+        return notes
+    if verdict.worst.judgement.exact:
+        return [*notes, "The outputs equal the dense model's to float tolerance, so no statistics were needed."]
     if looks > 1:
-        notes.append(f"This is distinct file number {looks} to be gated on these rows, so its bounds are wider.")
-    elif verdict.worst and any(check.widened for check in verdict.worst.judgement.checks):
+        notes.append(f"This is look number {looks} at these rows, so its bounds are wider.")
+    elif any(check.widened for check in verdict.worst.judgement.checks):
         notes.append("The errors come in a few bursts, so the bounds were widened.")
-    details = verdict.worst.judgement.details if verdict.worst else None
-    if details and details.dense.gross == details.candidate.gross == details.default_margin == 0:
+    if details.dense.gross == details.candidate.gross == details.default_margin == 0:
         notes.append(
             "Neither model gains or loses before costs, so that check shows nothing. "
             "See that [data] bid and ask are prices that move, and that [decision] trades on them."
-        )
-    if missed := [fold for fold in verdict.walk_forward if fold.judgement.status != "pass"]:
-        notes.append(
-            f"Compressed afresh on rolling windows, {len(missed)} of {len(verdict.walk_forward)} did not pass."
         )
     return notes

@@ -27,15 +27,15 @@ class Interval(NamedTuple):
 
 
 @cache
-def _draws() -> Values:
+def _draws(blocks: int) -> Values:
     """How often each resample takes each block. Every statistic shares these, which pairs them."""
-    picks = np.random.default_rng(0).integers(BLOCKS, size=(RESAMPLES, BLOCKS))
-    return np.asarray((picks[:, :, None] == np.arange(BLOCKS)).sum(1), np.float64)
+    picks = np.random.default_rng(0).integers(blocks, size=(RESAMPLES, blocks))
+    return np.asarray((picks[:, :, None] == np.arange(blocks)).sum(1), np.float64)
 
 
 def resample(block_sums: NDArray[Any]) -> Values:
     """The total in each resample, so that the cost does not grow with the rows."""
-    return _draws() @ block_sums.astype(np.float64)
+    return _draws(len(block_sums)) @ block_sums.astype(np.float64)
 
 
 def standard_error(block_sums: Values) -> float:
@@ -77,7 +77,7 @@ class Errors:
     def clustered(self) -> bool:
         return self.burst_rows >= BURST_ROWS and self.bursts < FEW_BURSTS
 
-    def stretch(self, freedom: float = BLOCKS - 1) -> float:
+    def widening(self, freedom: float = BLOCKS - 1) -> float:
         """How many times further than the percentiles the bounds lie."""
         from scipy import special  # not at the top, because a plain install reads verdicts without SciPy
 
@@ -91,7 +91,7 @@ class Errors:
 
         rows = float(self.rows.sum())
         resampled = resample(self.counts) / resample(self.rows)
-        estimate, low, high, widened = percentiles(float(self.counts.sum()) / rows, resampled, above=self.stretch())
+        estimate, low, high, widened = percentiles(float(self.counts.sum()) / rows, resampled, above=self.widening())
         if widened:
             # A sample that happens to hold few bursts also shows little spread, so the bootstrap is surest just when
             # it is wrong. An exact Poisson bound on the number of bursts does not have that fault.
@@ -102,10 +102,10 @@ class Errors:
     def total(self, block_sums: Values, row_spread: float) -> Interval:
         """A sum that these errors cause. `row_spread` is its standard error if the rows were independent."""
         if not self.clustered:
-            return percentiles(float(block_sums.sum()), resample(block_sums), self.stretch(), self.stretch())
+            return percentiles(float(block_sums.sum()), resample(block_sums), self.widening(), self.widening())
         # The spread is known only as well as there are bursts to show it, and a few may cancel out by luck.
-        stretch = self.stretch(freedom=min(max(self.bursts - 1, 2), BLOCKS - 1))
-        estimate, low, high, _ = percentiles(float(block_sums.sum()), resample(block_sums), stretch, stretch)
+        widening = self.widening(freedom=min(max(self.bursts - 1, 2), BLOCKS - 1))
+        estimate, low, high, _ = percentiles(float(block_sums.sum()), resample(block_sums), widening, widening)
         with_one_more_burst = row_spread * sqrt(1 + 1 / max(self.bursts, 1))
         least = self._deviations(BLOCKS - 1) * with_one_more_burst
         return Interval(estimate, min(low, estimate - least), max(high, estimate + least), widened=True)

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from sparsegate.parity.data.market import Floats, Market, Rows
 from sparsegate.parity.gate.bounds import Values, percentiles, resample
-from sparsegate.parity.gate.checks import Comparison
 from sparsegate.parity.gate.limits import BLOCKS
+from sparsegate.parity.gate.paired import PairedTrades
 from sparsegate.parity.gate.results import Confidence, Period, Series, figure
 from sparsegate.parity.rules import Rules
 
@@ -18,21 +18,21 @@ CONFIDENCE_GROUPS = 20
 CONFIDENCE_ROWS = 1_000_000  # enough for a plot
 
 
-def by_period(compared: Comparison, periods: int) -> list[Period]:
-    timeline = compared.timeline
+def by_period(paired: PairedTrades, periods: int) -> list[Period]:
+    timeline = paired.timeline
     edges = timeline.edges(periods)
-    columns = [timeline.ordered(values) for values in (compared.wrong, compared.dense.net, compared.candidate.net)]
+    columns = [timeline.ordered(values) for values in (paired.wrong, paired.dense.net, paired.candidate.net)]
     return [
         _period(str(number), timeline.times[start:stop], *(values[start:stop] for values in columns))
         for number, (start, stop) in enumerate(pairwise(edges), 1)
     ]
 
 
-def by_symbol(compared: Comparison, market: Market, rows: Rows) -> list[Period]:
+def by_symbol(paired: PairedTrades, market: Market, rows: Rows) -> list[Period]:
     """Empty for a single symbol."""
     symbol = market.symbol[rows]
     edges = [0, *(np.flatnonzero(np.diff(symbol)) + 1), len(rows)]
-    columns: tuple[NDArray[Any], ...] = (compared.wrong, compared.dense.net, compared.candidate.net)
+    columns: tuple[NDArray[Any], ...] = (paired.wrong, paired.dense.net, paired.candidate.net)
     return [
         _period(market.symbols[symbol[start]], market.times[rows[start:stop]], *(v[start:stop] for v in columns))
         for start, stop in pairwise(edges)
@@ -51,16 +51,16 @@ def _period(name: str, times: NDArray[np.int64], wrong: NDArray[np.bool_], dense
     )
 
 
-def series(compared: Comparison) -> Series:
-    timeline, dense, candidate = compared.timeline, compared.dense, compared.candidate
+def series(paired: PairedTrades) -> Series:
+    timeline, dense, candidate = paired.timeline, paired.dense, paired.candidate
     edges = timeline.edges(SLICES)
     dense_gross, gross, dense_net, net = (
         timeline.sums(pnl, edges).cumsum() for pnl in (dense.gross, candidate.gross, dense.net, candidate.net)
     )
     # The band ends at the check's own bounds, and opens as the blocks' variance accrues.
-    total, deltas = compared.delta(dense.net, candidate.net)
+    total, deltas = paired.delta(dense.net, candidate.net)
     accrued = np.append(0, ((deltas - deltas.mean()) ** 2).cumsum())
-    opening = np.sqrt(np.interp(edges[1:], compared.edges, accrued) / (accrued[-1] or 1))
+    opening = np.sqrt(np.interp(edges[1:], paired.edges, accrued) / (accrued[-1] or 1))
     return Series(
         times=timeline.times[edges[1:] - 1].tolist(),
         dense_gross=_short(dense_gross),
@@ -69,7 +69,7 @@ def series(compared: Comparison) -> Series:
         net=_short(net),
         delta_low=_short(net - dense_net + (total.low - total.estimate) * opening),
         delta_high=_short(net - dense_net + (total.high - total.estimate) * opening),
-        disagreement=_short(timeline.sums(compared.wrong, edges) / np.diff(edges)),
+        disagreement=_short(timeline.sums(paired.wrong, edges) / np.diff(edges)),
     )
 
 
@@ -98,11 +98,11 @@ class ConfidenceGroups:
         return _short(np.bincount(self.group, values)[rows > 0] / rows[rows > 0])
 
 
-def edge(compared: Comparison, deflated_sharpe: float | None) -> str:
+def edge(paired: PairedTrades, deflated_sharpe: float | None) -> str:
     """Whether the dense model itself earns anything after costs."""
-    blocks = compared.blocks(compared.dense.net)
+    blocks = paired.blocks(paired.dense.net)
     net = percentiles(float(blocks.sum()), resample(blocks))
-    total, low, high, gross = (figure(value, "money") for value in (*net[:3], float(compared.dense.gross.sum())))
+    total, low, high, gross = (figure(value, "money") for value in (*net[:3], float(paired.dense.gross.sum())))
     earned = f"it makes {gross} before costs and {total} after ({low} to {high})."
     if net.estimate <= 0:
         return f"The dense model has no edge after costs: {earned}"

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from sparsegate.parity.records import STORED, Status, TimeRange
 
-Unit = Literal["share", "number", "money", "count"]
+Unit = Literal["share", "number", "money", "count", "error"]
 Side = Literal["at least", "at most", "within"]
 SEVERITY: dict[Status, int] = {"pass": 0, "inconclusive": 1, "fail": 2}
 
@@ -21,6 +21,8 @@ def figure(value: float, unit: Unit) -> str:
         return f"{value:.2%}"
     if unit == "number":
         return f"{value:.3f}"
+    if unit == "error":
+        return f"{value:.3f}" if 0.001 <= value < 1000 else f"{value:.2g}"
     if unit == "count" or abs(value) >= 1000:
         return f"{value:,.0f}"
     value = round(value, 11)  # what is left is rounding in the sums
@@ -87,6 +89,10 @@ class Performance(Stored):
     deflated_sharpe: float | None = None
     accuracy: float | None = None
     f1: float | None = None
+    # Verdicts of version 1 lack these.
+    drawdown: float | None = None  # the largest fall of the PnL after costs from an earlier peak
+    turnover: float | None = None  # units traded
+    overnight: int | None = None  # how often a position is carried from one day to the next
 
 
 class Deflation(Stored):
@@ -110,6 +116,14 @@ class Series(Stored):
     disagreement: list[float]
 
 
+class TimeOfDay(Stored):
+    """The rows in each five minutes of the day that has any, over all days."""
+
+    minute: list[int]  # since midnight in the data's zone
+    rows: list[int]
+    wrong: list[int]
+
+
 class Confidence(Stored):
     """Disagreement in groups of rows, from the dense model's least sure to its surest."""
 
@@ -122,7 +136,7 @@ class Details(Stored):
     dense: Performance
     candidate: Performance
     edge: str  # whether the dense model earns anything after costs
-    default_margin: float  # the narrower of the two PnL margins that the default limits give
+    default_margin: float  # the narrowest of the PnL margins that the default limits give
     deflation: Deflation
     labels: str  # the definition behind accuracy and F1, or empty
     positions: list[float]
@@ -141,5 +155,13 @@ class Judgement(Stored):
     agreement_low: float = 0.0
     rows: int = 0
     time_range: TimeRange | None = None
+    zone: str = "UTC"
     looks: int = 1
-    details: Details | None = None  # absent where the outputs could not be compared
+    exact: bool = False  # the outputs equal the dense model's to float tolerance, so no statistics were needed
+    time_of_day: TimeOfDay | None = None
+    details: Details | None = None  # absent from an audit, and where the outputs could not be compared
+
+    @property
+    def rank(self) -> tuple[int, bool, float]:
+        """Higher for a worse result."""
+        return SEVERITY[self.status], not self.exact, -self.agreement

@@ -1,21 +1,42 @@
-"""The judged rows in order of time, whatever their symbol."""
+"""The judged rows in order of time, whatever their symbol, and their times in the data's own zone."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sparsegate.parity.gate.bounds import Values
 
+DAY = 86_400
+HALF_HOUR = 1800  # clocks change only on these
 
-def clock(nanoseconds: int) -> str:
-    return f"{datetime.fromtimestamp(nanoseconds // 10**9, UTC):%Y-%m-%d %H:%M:%S}"
+
+def _zone(name: str) -> tzinfo:
+    """An IANA name, or an offset such as -05:00."""
+    return datetime.strptime(name, "%z").tzinfo or UTC if name[0] in "+-" else ZoneInfo(name)
 
 
-def span(first: int, last: int) -> str:
-    start, end = clock(first), clock(last)
-    return f"{start} to {end.removeprefix(start[:11])} UTC"
+def clock(nanoseconds: int, zone: str = "UTC") -> str:
+    return f"{datetime.fromtimestamp(nanoseconds // 10**9, _zone(zone)):%Y-%m-%d %H:%M:%S}"
+
+
+def between(first: int, last: int, zone: str) -> str:
+    start, end = clock(first, zone), clock(last, zone)
+    return f"{start} to {end.removeprefix(start[:11])}"
+
+
+def local_seconds(times: NDArray[np.int64], zone: str) -> NDArray[np.int64]:
+    """Seconds since midnight on 1 January 1970, by that zone's clocks."""
+    seconds, place = times // 10**9, _zone(zone)
+    if fixed := place.utcoffset(None):
+        return seconds + int(fixed.total_seconds())
+    if fixed is not None:
+        return seconds
+    half_hours, which = np.unique(seconds // HALF_HOUR, return_inverse=True)
+    offsets = [datetime.fromtimestamp(start, place).utcoffset() for start in (half_hours * HALF_HOUR).tolist()]
+    return seconds + np.array(offsets, "m8[s]").astype(np.int64)[which]
 
 
 class Timeline:
@@ -28,6 +49,10 @@ class Timeline:
 
     def __len__(self) -> int:
         return len(self.times)
+
+    @property
+    def time_range(self) -> tuple[int, int]:
+        return int(self.times[0]), int(self.times[-1])
 
     def ordered(self, values: NDArray[Any]) -> NDArray[Any]:
         return values[self._order]

@@ -39,7 +39,7 @@ def false_passes(rows: int, runs: int, lengths: tuple[int, ...] = RUN_LENGTHS) -
         for length in lengths:
             for share, reverses, watched in _AT_THE_LIMIT:
                 classes = np.where(runs_of_errors(rows, share, length, rng), 2 - dense if reverses else 1, dense)
-                for found in judge.compare(one_hot(classes)).checks(RULES.gate):
+                for found in judge.pair(one_hot(classes)).totals(RULES.gate, judge.margins):
                     if found.name in watched:
                         seen[found.name][length].append(found)
     shares = {name: {length: _passed(found) for length, found in results.items()} for name, results in seen.items()}
@@ -95,4 +95,4 @@ def good_candidate(rows: int, seed: int) -> tuple[Judge, Floats]:
 
 
 def _passes(judge: Judge, outputs: Floats) -> bool:
-    return all(found.status == "pass" for found in judge.compare(outputs).checks(judge.rules.gate))
+    return all(found.status == "pass" for found in judge.checks(judge.pair(outputs), outputs)[0])

@@ -49,7 +49,7 @@ def draw(verdict: Verdict) -> dict[str, list[Plot]]:
         sections = {"search": list(_search(verdict.candidates, limit)), "training": list(_training(verdict.training))}
         if verdict.worst and (details := verdict.worst.judgement.details):
             found = {check.name: check for check in verdict.worst.judgement.checks}
-            sections["pnl"] = list(_pnl(details.series, found[checks.NET]))
+            sections["pnl"] = list(_pnl(details.series, found.get(checks.NET)))
             sections["disagreement"] = [
                 _over_time(details.series, found[checks.AGREEMENT]),
                 _by_confidence(details.confidence),
@@ -88,7 +88,7 @@ def _finish(axes: Axes, title: str, caption: str) -> Plot:
     return Plot(title, caption, "data:image/svg+xml;base64," + base64.b64encode(drawn.getvalue()).decode())
 
 
-def _pnl(series: Series, check: Check) -> Iterator[Plot]:
+def _pnl(series: Series, check: Check | None) -> Iterator[Plot]:
     for when, dense, candidate in (
         ("before", series.dense_gross, series.gross),
         ("after", series.dense_net, series.net),
@@ -97,6 +97,8 @@ def _pnl(series: Series, check: Check) -> Iterator[Plot]:
         axes.plot(dense, color=DENSE, linewidth=2.6, alpha=0.55, label="dense")
         axes.plot(candidate, color=CANDIDATE, label="candidate")
         yield _finish(axes, f"PnL {when} costs", "In the prices' currency, for one unit of each symbol.")
+    if check is None:  # exact outputs meet no margin
+        return
     axes = _time_axes(series, "candidate − dense")
     axes.plot(np.subtract(series.net, series.dense_net), color=CANDIDATE, label="difference")
     slices = range(len(series.times))

@@ -7,7 +7,7 @@ from string import ascii_lowercase
 from typing import Any
 
 from sparsegate.parity.gate.results import Check, Details, Period, Unit, figure
-from sparsegate.parity.gate.timeline import span
+from sparsegate.parity.gate.timeline import between
 from sparsegate.parity.verdict import PathResult, Verdict, worst_checks
 
 MEANING = {
@@ -45,7 +45,7 @@ def scope(verdict: Verdict) -> str:
     if not verdict.worst or not (judgement := verdict.worst.judgement).time_range:
         return ""
     files = f"file {verdict.looks} of {verdict.files_gated} gated on them"
-    return f"{judgement.rows:,} rows, {span(*judgement.time_range)}; {files}."
+    return f"{judgement.rows:,} rows, {between(*judgement.time_range, verdict.zone)} {verdict.zone}; {files}."
 
 
 def checks(verdict: Verdict) -> Table:
@@ -150,7 +150,7 @@ def periods(name: str, parts: Sequence[Period]) -> Table:
             figure(part.agreement, "share"),
             *(figure(value, "money") for value in (part.dense_pnl, part.pnl, part.pnl - part.dense_pnl)),
             f"{part.rows:,}",
-            span(*part.time_range).removesuffix(" UTC"),
+            between(*part.time_range, "UTC"),
         ]
         for part in parts
     ]

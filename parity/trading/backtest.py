@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from sparsegate.parity.data.market import Market, Rows
+from sparsegate.parity.gate.timeline import DAY, local_seconds
 from sparsegate.parity.section import Section
 from sparsegate.parity.trading.decisions import Positions
 
@@ -27,6 +28,14 @@ class Trades:
     gross: Money
     net: Money
     changes: int  # of decision, within unbroken stretches
+    turnover: float  # units traded
+    overnight: int  # how often a position is carried into another day
+
+
+def drawdown(equity: Money) -> float:
+    """The largest fall from an earlier peak, for an account that starts at zero."""
+    peaks = np.maximum.accumulate(equity).clip(min=0)
+    return float(np.subtract(peaks, equity, out=peaks).max())
 
 
 def stretches(market: Market, rows: Rows) -> NDArray[np.int32]:
@@ -50,20 +59,31 @@ class Backtest:
         self.before_gaps = ends[market.symbol[rows[ends]] == market.symbol[rows[ends + 1]]]
         self.move = np.diff(mid, append=mid[-1])
         self.move[ends] = 0
+        times, unbroken = market.times[rows], self.stretch[1:] == self.stretch[:-1]
+        self.before_midnights = np.flatnonzero(unbroken & (np.diff(local_seconds(times, market.zone) // DAY) != 0))
+        # No order gets between two rows with one time: until the last of them, the position is that of the row before.
+        self.unreachable = np.flatnonzero(unbroken & (times[1:] == times[:-1]))
+        first = np.diff(self.unreachable, prepend=-2) > 1
+        leaders = self.unreachable[first][first.cumsum() - 1]
+        self.carried_from, self.still_flat = leaders - 1, self.unreachable[np.isin(leaders, self.starts)]
 
     def run(self, decisions: Positions) -> Trades:
         changes = np.count_nonzero((decisions[1:] != decisions[:-1]) & (self.stretch[1:] == self.stretch[:-1]))
         held = self._held(decisions)
         traded = np.ediff1d(held, to_begin=0.0)
         traded[self.starts] = held[self.starts]
+        turnover = float(np.abs(traded, out=traded).sum())
+        overnight = int(np.count_nonzero(held[self.before_midnights]))
         # In place, because there may be ten million rows.
         gross = np.multiply(held, self.move, out=held)
-        costs = np.multiply(np.abs(traded, out=traded), self.unit_cost, out=traded)
-        return Trades(decisions, gross, np.subtract(gross, costs, out=costs), int(changes))
+        costs = np.multiply(traded, self.unit_cost, out=traded)
+        return Trades(decisions, gross, np.subtract(gross, costs, out=costs), int(changes), turnover, overnight)
 
     def _held(self, decisions: Positions) -> Positions:
         held = np.zeros(len(decisions))
         acted_on = max(len(held) - self.delay, 0)
         np.copyto(held[self.delay :], decisions[:acted_on], where=self.stretch[self.delay :] == self.stretch[:acted_on])
+        held[self.unreachable] = held[self.carried_from]
+        held[self.still_flat] = 0
         held[self.before_gaps] = 0
         return held

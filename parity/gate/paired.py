@@ -1,0 +1,135 @@
+"""A candidate's trades beside the dense model's, and the checks on their totals."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparsegate.parity.gate import checks
+from sparsegate.parity.gate.bounds import Errors, Interval, Values, percentiles, resample, standard_error
+from sparsegate.parity.gate.checks import check
+from sparsegate.parity.gate.limits import BLOCKS, GateSettings
+from sparsegate.parity.gate.results import Check, figure
+from sparsegate.parity.gate.timeline import Timeline, between
+from sparsegate.parity.trading.backtest import Money, Trades
+from sparsegate.parity.trading.decisions import Positions
+
+# No row counts for more towards a margin than this many times the 99th percentile, or the fifth largest row.
+LARGEST_ROW, OUTLYING_ROWS = 5, 5
+
+
+def kappa(disagreement: Values, first: Values, second: Values) -> Values:
+    """From the share of rows that differ, and how often each model takes each decision (on the last axis)."""
+    by_chance: Values = 1 - (first * second).sum(-1) / first.sum(-1) ** 2
+    return 1 - disagreement / np.maximum(by_chance, 1e-300)
+
+
+class Margins:
+    """What the dense model's PnL allows a candidate. A stub quote must not set that, so outlying rows are clipped."""
+
+    def __init__(self, timeline: Timeline, dense: Trades) -> None:
+        self._blocks = [timeline.sums(_clipped(pnl), timeline.edges(BLOCKS)) for pnl in (dense.gross, dense.net)]
+        net = percentiles(float(self._blocks[1].sum()), resample(self._blocks[1]))
+        self.profit = net.estimate if net.low > 0 else None  # after costs, if it is beyond chance
+
+    def under(self, limits: GateSettings) -> list[float]:
+        """The PnL margin before costs and after."""
+        return [limits.margin(float(pnl.sum()), standard_error(pnl)) for pnl in self._blocks]
+
+    @property
+    def narrowest_default(self) -> float:
+        default = GateSettings()
+        return min(*self.under(default), default.pnl_share * (self.profit or np.inf))
+
+
+def _clipped(pnl: Money) -> Money:
+    sizes = abs(pnl[pnl != 0])
+    if not len(sizes):
+        return pnl
+    place = max(len(sizes) - max(len(sizes) // 100, OUTLYING_ROWS), 0)
+    sizes.partition(place)
+    return pnl.clip(-LARGEST_ROW * sizes[place], LARGEST_ROW * sizes[place])
+
+
+class PairedTrades:
+    """Both models' trades on the same rows, reduced to sums over blocks."""
+
+    def __init__(self, timeline: Timeline, dense: Trades, candidate: Trades, levels: Positions, look: int) -> None:
+        self.timeline, self.dense, self.candidate, self.levels = timeline, dense, candidate, levels
+        self.edges = timeline.edges(BLOCKS)
+        self.wrong: NDArray[np.bool_] = dense.positions != candidate.positions
+        first, second = (np.split(timeline.ordered(model.positions), self.edges[1:-1]) for model in (dense, candidate))
+        self.confusions = np.array([_confusion(*block, levels=levels) for block in zip(first, second, strict=True)])
+        self.errors = self._errors(self.wrong, look)
+        self.reversals = self._errors(dense.positions * candidate.positions < 0, look)
+
+    def blocks(self, values: Money | NDArray[np.bool_]) -> Values:
+        return self.timeline.sums(values, self.edges)
+
+    def delta(self, dense: Money, candidate: Money) -> tuple[Interval, Values]:
+        """The difference in PnL, and each block's part in it."""
+        by_row = candidate - dense
+        by_block = self.blocks(by_row)
+        return self.errors.total(by_block, float(np.linalg.norm(by_row))), by_block
+
+    def totals(self, limits: GateSettings, margins: Margins) -> list[Check]:
+        """The checks that have bounds. Agreement is the first."""
+        rate = self.errors.rate()
+        agreement = Interval(1 - rate.estimate, 1 - rate.high, 1 - rate.low, rate.widened)
+        gross, _ = self.delta(self.dense.gross, self.candidate.gross)
+        net, _ = self.delta(self.dense.net, self.candidate.net)
+        gross_margin, net_margin = margins.under(limits)
+        found = [
+            check(checks.AGREEMENT, "min_agreement", "share", agreement, "at least", limits.min_agreement),
+            check(checks.KAPPA, "min_kappa", "number", self._kappa(rate), "at least", limits.min_kappa),
+            check(checks.REVERSALS, "max_reversals", "share", self.reversals.rate(), "at most", limits.max_reversals),
+            check(checks.GROSS, "pnl_margin", "money", gross, "within", gross_margin),
+            check(checks.NET, "pnl_margin", "money", net, "within", net_margin),
+        ]
+        if margins.profit and limits.profit_kept is not None:
+            estimate, low, high = (1 + delta / margins.profit for delta in net[:3])
+            kept = Interval(estimate, low, high, net.widened)
+            found.append(check(checks.PROFIT, "min_profit_kept", "share", kept, "at least", limits.profit_kept))
+        return found
+
+    def worst_stretch(self, limits: GateSettings, zone: str, may_fail: bool) -> Check:
+        """Windows run over all symbols in time, and over each symbol's own rows, where the others cannot dilute it."""
+        width, times = max(round(limits.stretch_share * len(self.wrong)), 1), self.timeline.times
+        most, start = _densest(self.timeline.ordered(self.wrong), width)
+        where = f"{between(int(times[start]), int(times[start + width - 1]), zone)} {zone}"
+        if self.timeline.interleaved and (alone := _densest(self.wrong, width)[0]) > most:
+            most, where = alone, "taking the symbols one at a time"
+        limit, key = limits.min_stretch_agreement, "min_stretch_agreement"
+        return check(checks.STRETCH, key, "share", 1 - most / width, "at least", limit, detail=where, may_fail=may_fail)
+
+    def worst_decision(self, limits: GateSettings) -> tuple[float, int, str]:
+        """How often the worst-matched decision is matched, on how many rows, and which it is."""
+        confusion = self.confusions.sum(0)
+        taken = confusion.sum(1)
+        if not len(common := np.flatnonzero(taken >= limits.decision_rows)):
+            return 1.0, len(self.wrong), f"no decision is taken {limits.decision_rows} times"
+        matched = confusion.diagonal()[common] / taken[common]
+        worst = common[matched.argmin()]
+        detail = f"position {self.levels[worst]:g}, on {figure(taken[worst], 'count')} rows"
+        return float(matched.min()), int(taken[worst]), detail
+
+    def _errors(self, wrong: NDArray[np.bool_], look: int) -> Errors:
+        return Errors.of(wrong, self.blocks(wrong), np.diff(self.edges).astype(np.float64), look)
+
+    def _kappa(self, rate: Interval) -> Interval:
+        first, second = self.confusions.sum(2), self.confusions.sum(1)
+        estimate, at_most_errors = kappa(np.array([rate.estimate, rate.high]), first.sum(0), second.sum(0)).tolist()
+        resampled = kappa(resample(self.errors.counts) / resample(self.errors.rows), resample(first), resample(second))
+        found = percentiles(estimate, resampled, below=self.errors.widening())
+        return found._replace(low=max(min(found.low, at_most_errors), -1.0)) if found.widened else found
+
+
+def _densest(wrong: NDArray[np.bool_], width: int) -> tuple[int, int]:
+    """The most errors in any window, and where that window starts."""
+    before = np.zeros(len(wrong) + 1, np.int32)
+    np.cumsum(wrong, out=before[1:])
+    inside = before[width:] - before[:-width]
+    return int(inside.max()), int(inside.argmax())
+
+
+def _confusion(dense: Positions, candidate: Positions, *, levels: Positions) -> NDArray[np.intp]:
+    pairs = levels.searchsorted(dense) * len(levels) + levels.searchsorted(candidate)
+    return np.bincount(pairs, minlength=len(levels) ** 2).reshape(len(levels), -1)
