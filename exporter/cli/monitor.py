@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from sparsegate.parity.drift.compare import DriftReport
+    from sparsegate.parity.drift.report import DriftReport
 
 
 def monitor(
     release: Annotated[Path, typer.Argument(help="The output folder, or one release's own folder.")],
     data: Annotated[Path, typer.Option(help="New market data: a file, a folder or a pattern.")],
-    model: Annotated[Path | None, typer.Option(help="The dense checkpoint, to measure agreement with it.")] = None,
+    model: Annotated[Path | None, typer.Option(help="The dense checkpoint, in place of the release's copy.")] = None,
     config: Annotated[Path | None, typer.Option(help="The build's config, where it names your own code.")] = None,
     json: Annotated[bool, typer.Option("--json", help="Print the report as JSON, and nothing else.")] = False,
 ) -> None:
@@ -45,6 +45,10 @@ def _show(report: "DriftReport") -> None:
             "ALERT" if measure.alert else "",
             style="red" if measure.alert else None,
         )
+    for check in report.checks:
+        failed = check.status == "fail"
+        figures = "", check.text(check.estimate), check.limit_text, ""
+        table.add_row(check.name, *figures, "ALERT" if failed else "", style="red" if failed else None)
     say(f"{report.source}: {report.rows:,} rows, from {report.time_range[0]} to {report.time_range[1]}")
     console.print(table)
     for line in [*(f"{kind.capitalize()}: {count:,}" for kind, count in report.counts.items()), *report.notes]:

@@ -11,17 +11,20 @@ from numpy.typing import NDArray
 from sparsegate.engines.errors import BadRelease
 from sparsegate.engines.release import Release
 from sparsegate.engines.release.manifest import MANIFEST, VERDICT, sha256
+from sparsegate.engines.tiers import DENSE
 from sparsegate.exporter.config import Config, parse_config, read_config
 from sparsegate.exporter.monitor.activations import Activations
-from sparsegate.parity.data.columns import folded, listed
+from sparsegate.exporter.monitor.inputs import read_book, samples_for
+from sparsegate.exporter.monitor.served import BATCH, Served
+from sparsegate.exporter.user_sources import check_unchanged
 from sparsegate.parity.data.market import Floats, Samples
-from sparsegate.parity.data.read import read_market, samples_of
-from sparsegate.parity.data.settings import DataSettings
 from sparsegate.parity.data.splits import complete_rows
 from sparsegate.parity.drift.baselines import FORMAT_VERSION, Baselines, Observer, record
-from sparsegate.parity.drift.compare import DriftReport
 from sparsegate.parity.drift.compare import compare as compare_with_baselines
+from sparsegate.parity.drift.report import DriftReport
+from sparsegate.parity.drift.serving import add_audit, add_tier_shares
 from sparsegate.parity.errors import BadInput
+from sparsegate.parity.gate.paths import Model, run_batched
 from sparsegate.parity.rules import Rules
 
 Decide = Callable[[Floats], NDArray[Any]]
@@ -40,13 +43,7 @@ def baselines(model: Path, samples: Samples, decide: Decide, probabilities: Prob
 
 
 def compare(
-    baselines: dict[str, Any],
-    model: Path,
-    samples: Samples,
-    decide: Decide,
-    probabilities: Probabilities,
-    dense: Callable[[Floats], Floats] | None = None,
-    min_agreement: float = 0.95,
+    baselines: dict[str, Any], model: Path, samples: Samples, decide: Decide, probabilities: Probabilities
 ) -> DriftReport:
     if (version := baselines.get("format_version")) != FORMAT_VERSION:
         raise BadRelease(
@@ -54,53 +51,50 @@ def compare(
             f"{FORMAT_VERSION}. Build the release again, or upgrade"
         )
     observer = Observer(Activations(model), decide, probabilities)
-    return compare_with_baselines(Baselines.model_validate(baselines), samples, observer, dense, min_agreement)
+    return compare_with_baselines(Baselines.model_validate(baselines), samples, observer)
 
 
 def monitor_release(path: Path, data: Path, checkpoint: Path | None = None, config: Path | None = None) -> DriftReport:
     """The rules come from the release. `config` says how to read the new files, and where the user's code is."""
     release = Release.open(path)
-    built = parse_config(release.manifest.config, str(release.folder / MANIFEST))
-    if config is None and checkpoint is not None and checkpoint.with_suffix(".toml").is_file():
-        config = checkpoint.with_suffix(".toml")
+    manifest = release.manifest
+    built = parse_config(manifest.config, str(release.folder / MANIFEST))
     code = built.data.function or built.decision.function or (checkpoint and built.model.class_)
-    if code and config is None:
-        raise BadInput(
-            f"{release.folder} needs your own code ({code}). Pass --config, the config that it was built with"
-        )
-    root = config.parent if config else Path()
-    samples = _new_samples(release, built, read_config(config).data if config else built.data, root, data)
-    rules = Rules(built.decision, root=root)
-    dense = _dense(checkpoint, built, root) if checkpoint else None
+    given, root = _users_config(release, checkpoint, config, code) or (built, Path())
+    samples = samples_for(manifest, read_book(manifest, built.data, given.data, root, data))
+    rules = Rules(built.decision, built.costs, gate=built.gate, root=root, horizon=built.data.horizon)
     stored = json.loads((release.folder / VERDICT).read_bytes())["baselines"]
-    report = compare(stored, release.model, samples, rules.decide, rules.probabilities, dense, built.gate.min_agreement)
-    if checkpoint and sha256(checkpoint) != release.manifest.checkpoint_sha256:
+    report = compare(stored, release.model, samples, rules.decide, rules.probabilities)
+
+    served = Served(manifest.spec(release.folder), manifest.outputs)
+    add_tier_shares(report, samples, served.tiers_of(samples), served.names, DENSE)
+    if dense := _dense(checkpoint, built, root) if checkpoint else served.dense:
+        add_audit(report, samples, run_batched(served, samples, BATCH), run_batched(dense, samples, BATCH), rules)
+    else:
+        report.notes.append("This release holds no dense model. Pass --model to measure agreement with it.")
+    if checkpoint and sha256(checkpoint) != manifest.checkpoint_sha256:
         report.notes.append(f"{checkpoint} is not the checkpoint that this release was built from.")
     return report
 
 
-def _new_samples(release: Release, built: Config, settings: DataSettings, root: Path, data: Path) -> Samples:
-    features = release.manifest.features
-    # Live data has no labels yet. Columns go by the release's own list, wherever they stand in the new file.
-    fixed = {
-        "label": None,
-        "recorded": None,
-        "trained_until": None,
-        "window": built.data.window,
-        "layout": built.data.layout,
-    }
-    by_name = {"features": features} if built.data.features and not built.data.function and settings.features else {}
-    settings = settings.model_copy(update=fixed | by_name)
-    market = read_market(settings, root, data)
-    if list(map(folded, market.feature_names)) != list(map(folded, features)):
-        raise BadInput(
-            f"{data} gives the features {listed(market.feature_names)}, and the release takes {listed(features)}. "
-            "Pass the config that it was built with"
-        )
-    return samples_of(market, complete_rows(market, settings.window), settings, release.manifest.input_shape)
+def _users_config(
+    release: Release, checkpoint: Path | None, config: Path | None, code: str | None
+) -> tuple[Config, Path] | None:
+    """The config and its folder. There must be one if the user's `code` is to run."""
+    if config is None and checkpoint is not None and checkpoint.with_suffix(".toml").is_file():
+        config = checkpoint.with_suffix(".toml")
+    if config is None:
+        if code:
+            raise BadInput(
+                f"{release.folder} needs your own code ({code}). Pass --config, the config that it was built with"
+            )
+        return None
+    given = read_config(config)
+    check_unchanged(release, given, config.parent)
+    return given, config.parent
 
 
-def _dense(checkpoint: Path, built: Config, root: Path) -> Callable[[Floats], Floats]:
+def _dense(checkpoint: Path, built: Config, root: Path) -> Model:
     import torch
 
     from sparsegate.exporter.models.load import load_model

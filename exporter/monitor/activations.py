@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from sparsegate.engines.onnx_runtime import library
 from sparsegate.engines.signature import fed_inputs, read
+from sparsegate.exporter.monitor.served import portable_session
 from sparsegate.parity.data.market import Floats
 from sparsegate.parity.drift.baselines import Key
 
@@ -46,13 +46,7 @@ class Activations:
         watched = {point.tensor for point in self._units} | {point.tensor for point in self._quantizers}
         self._extra = sorted(watched - {self._input, self._output})
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self._extra)
-        onnxruntime = library()
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 3
-        # Unfused, Q/DQ is float arithmetic that every host computes alike, whichever one made the baselines.
-        options.add_session_config_entry("session.disable_quant_qdq", "1")
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self._session = onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
+        self._session = portable_session(proto)
 
     def __call__(self, inputs: Floats) -> tuple[Floats, dict[Key, float]]:
         """The outputs, and each layer's measures over these inputs."""

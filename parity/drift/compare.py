@@ -4,7 +4,6 @@ Rows are autocorrelated and the open is not like noon, so no standard error desc
 measure is normal within the range that it took over equally long stretches of the baseline's rows, plus a margin.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from math import sqrt
 from typing import Any
@@ -12,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
-from pydantic import BaseModel
 
-from sparsegate.parity.data.market import Floats, Samples
+from sparsegate.parity.data.market import Samples
 from sparsegate.parity.data.splits import time_text
-from sparsegate.parity.drift.baselines import BLOCK_ROWS, FORMAT_VERSION, Baselines, Block, Observer, Series, observe
+from sparsegate.parity.drift.baselines import BLOCK_ROWS, Baselines, Block, Observer, Series, observe
+from sparsegate.parity.drift.report import LATEST_SHARE, DriftReport, Measure, Reading
 from sparsegate.parity.errors import BadInput
 
 MARGINS = {
@@ -32,61 +31,9 @@ MARGINS = {
     "decisions": 0.2,
 }
 TWO_SIDED = {"feature spread", "activation sparsity", "entropy", "decisions"}  # the others alert only on a rise
-LATEST_SHARE = 4  # the last quarter is judged by itself too, so that a late change cannot hide in the average
 
 
-class Reading(BaseModel):
-    value: float
-    low: float | None = None
-    high: float | None = None
-
-    @property
-    def abnormal(self) -> bool:
-        return (self.low is not None and self.value < self.low) or (self.high is not None and self.value > self.high)
-
-    def limits(self, digits: int) -> str:
-        if self.low is not None and self.high is not None:
-            return f"{self.low:.{digits}f} to {self.high:.{digits}f}"
-        return f"from {self.low:.{digits}f}" if self.high is None else f"up to {self.high:.{digits}f}"
-
-
-class Measure(BaseModel):
-    kind: str
-    subject: str = ""
-    baseline: float | None = None
-    overall: Reading
-    latest: Reading
-
-    @property
-    def name(self) -> str:
-        return f"{self.kind}: {self.subject}" if self.subject else self.kind
-
-    @property
-    def alert(self) -> str | None:
-        for reading, where in ((self.overall, ""), (self.latest, " in the latest rows")):
-            if reading.abnormal:
-                return f"{self.name} is {reading.value:.4f}{where}, where normal is {reading.limits(4)}"
-        return None
-
-
-class DriftReport(BaseModel):
-    format_version: int = FORMAT_VERSION
-    source: str
-    rows: int
-    time_range: tuple[str, str]
-    alerts: list[str]
-    measures: list[Measure]
-    notes: list[str]
-    counts: dict[str, int]
-
-
-def compare(
-    baselines: Baselines,
-    samples: Samples,
-    observer: Observer,
-    dense: Callable[[Floats], Floats] | None = None,
-    min_agreement: float = 0.95,
-) -> DriftReport:
+def compare(baselines: Baselines, samples: Samples, observer: Observer) -> DriftReport:
     market, notes = samples.market, list(samples.market.notes)
     if len(samples) < BLOCK_ROWS[0]:
         raise BadInput(
@@ -109,10 +56,6 @@ def compare(
         )
         for series in baselines.series
     ]
-    if dense is not None:
-        matches = np.array([_matches(block, observer, dense) for block in blocks])
-        whole, last = (_agreement(part, min_agreement) for part in (matches, matches[-len(newest) :]))
-        measures.append(Measure(kind="agreement", subject="dense model", overall=whole, latest=last))
     if overall.widening > 1:
         notes.append(
             f"There are fewer rows than in a baseline block ({baselines.scale.block_rows:,}): margins are wider."
@@ -176,14 +119,3 @@ class _Stretch:
         shift: NDArray[np.float64] = np.mean([block.feature_shifts for block in self.blocks], axis=0)
         shift -= shift.clip(*self.seen_range(self.baselines.feature_shifts))
         return shift
-
-
-def _matches(block: Block, observer: Observer, dense: Callable[[Floats], Floats]) -> NDArray[np.bool_]:
-    same: NDArray[np.bool_] = np.isclose(block.positions, observer.decide(dense(block.samples[:])))
-    return same
-
-
-def _agreement(matches: NDArray[np.bool_], limit: float) -> Reading:
-    """From (blocks, samples). The gate's limit must be missed by three standard errors, taken between blocks."""
-    swing = max(sqrt(limit * (1 - limit) / matches.shape[1]), float(matches.mean(1).std()))
-    return Reading(value=matches.mean(), low=limit - 3 * swing / sqrt(len(matches)))

@@ -48,7 +48,7 @@ def stored(model):
 
 @pytest.fixture(scope="module")
 def watch(model, stored):
-    return lambda frame, dense=None: compare(stored, model, samples(frame), RULES.decide, RULES.probabilities, dense)
+    return lambda frame: compare(stored, model, samples(frame), RULES.decide, RULES.probabilities)
 
 
 def test_layer_measures_equal_a_numpy_reference(model):
@@ -90,13 +90,6 @@ def test_one_broken_feature_is_named(watch, change, note):
     report = watch(changed(change, columns=["f_007"]))
     assert report.alerts
     assert note in " ".join(report.notes)
-
-
-def test_disagreement_with_the_dense_model_raises_an_alert(watch, model):
-    layers, frame = lowering.lower(model).chain(), simulate_book(8000, 1)
-    assert not watch(frame, lambda x: reference.run_chain(layers, x)).alerts
-    (alert,) = watch(frame, lambda x: reference.run_chain(layers, x)[:, ::-1]).alerts
-    assert alert.startswith("agreement")
 
 
 def test_too_few_rows_and_newer_baselines_are_refused(watch, model, stored):

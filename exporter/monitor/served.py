@@ -1,0 +1,55 @@
+"""A release's tiers, run from their ONNX files, so that any host can monitor a release built for any other."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from sparsegate.engines.engine import rows_of
+from sparsegate.engines.onnx_runtime import library
+from sparsegate.engines.signature import fed_inputs, read
+from sparsegate.engines.spec import EngineSpec
+from sparsegate.engines.tiers import DENSE, answering_tier
+from sparsegate.parity.data.market import Floats, Samples
+from sparsegate.parity.gate.paths import Model
+
+BATCH = 256
+
+
+def portable_session(proto: onnx.ModelProto) -> Any:
+    onnxruntime = library()
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    # Unfused, Q/DQ is float arithmetic that every host computes alike, whichever one made the baselines.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+class Served:
+    def __init__(self, spec: EngineSpec, outputs: int) -> None:
+        self._spec, self._outputs = spec, outputs
+        self._models = {tier.name: _onnx_model(tier.model) for tier in spec.tiers}
+        self.names = list(self._models)
+        self.dense = self._models.get(DENSE)
+
+    def __call__(self, inputs: Floats) -> Floats:
+        outputs, tiers = np.empty((len(inputs), self._outputs), np.float32), self._tiers(inputs)
+        for place in np.unique(tiers):
+            outputs[tiers == place] = self._models[self.names[place]](inputs[tiers == place])
+        return outputs
+
+    def tiers_of(self, samples: Samples) -> NDArray[np.intp]:
+        """For each sample, the place among `names` of the tier that answers it."""
+        return np.concatenate([self._tiers(inputs) for inputs in samples.batches(BATCH)])
+
+    def _tiers(self, inputs: Floats) -> NDArray[np.intp]:
+        return answering_tier(self._spec.tiers, rows_of(inputs, self._spec.options))
+
+
+def _onnx_model(model: Path) -> Model:
+    proto = read(model)
+    session, name = portable_session(proto), fed_inputs(proto)[0].name
+    return lambda inputs: session.run(None, {name: inputs})[0].reshape(len(inputs), -1)
