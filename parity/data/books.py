@@ -21,7 +21,7 @@ class Listing(NamedTuple):
 def split_books(quotes: Quotes, order: Rows, listings: list[Listing]) -> dict[Listing, Rows]:
     """The rows that have a time, in `order` within each book. The books are sorted by name."""
     order = order[quotes.times[order] != NO_TIME]
-    books = {}
+    books: dict[Listing, Rows] = {}
     symbols = [Listing(listing.symbol or listing.instrument, listing.venue) for listing in listings]
     for symbol, rows in _grouped(order, quotes.listing, symbols).items():
         listing = quotes.listing[rows]

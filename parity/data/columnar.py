@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 from zipfile import ZipFile
 
@@ -13,7 +14,7 @@ import pyarrow.parquet as pq
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from sparsegate.parity.data.cells import VARIABLE_LENGTH, long_cell
+from sparsegate.parity.data.cells import VARIABLE_LENGTH, long_cell, refuse_long_cells
 from sparsegate.parity.data.table import BATCH_ROWS, LONGEST_CELL, Batch, File, Table, reading
 from sparsegate.parity.errors import BadInput
 
@@ -31,18 +32,25 @@ class ParquetTable(Table):
     def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
         with reading(self.name, "Parquet"), self.file.open("rb") as stream:
             # A small buffer reads page by page. Without one, a whole row group sits in memory.
-            # Text stays in its dictionary, so that one huge cell is not copied into every row.
-            parquet = pq.ParquetFile(stream, buffer_size=1 << 16, pre_buffer=False, read_dictionary=self._text)
-            self._refuse_long_text(parquet.metadata, set(columns) & set(self._text))
+            parquet = pq.ParquetFile(stream, buffer_size=1 << 16, pre_buffer=False)
+            if text := [column for column in columns if column in self._text]:
+                self._refuse_long_text(
+                    pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 16, read_dictionary=text), text
+                )
             for batch in parquet.iter_batches(BATCH_ROWS, columns=list(columns), use_threads=False):
                 yield {column: batch[column] for column in columns}
 
-    def _refuse_long_text(self, metadata: pq.FileMetaData, columns: set[str]) -> None:
-        for group in map(metadata.row_group, range(metadata.num_row_groups) if columns else ()):
+    def _refuse_long_text(self, parquet: pq.ParquetFile, columns: list[str]) -> None:
+        """By each row group's sizes and dictionaries, before one huge cell is copied into every row."""
+        for number in range(parquet.num_row_groups):
+            group = parquet.metadata.row_group(number)
+            most = 2 * LONGEST_CELL * (group.num_rows + BATCH_ROWS)  # with room for unused dictionary entries
             for chunk in map(group.column, range(group.num_columns)):
-                most = 2 * LONGEST_CELL * (group.num_rows + BATCH_ROWS)  # with room for unused dictionary entries
                 if chunk.path_in_schema in columns and chunk.total_uncompressed_size > most:
                     raise long_cell(self, chunk.path_in_schema)
+            for first_row in islice(parquet.iter_batches(1, [number], columns, use_threads=False), 1):
+                for column in columns:
+                    refuse_long_cells(first_row[column], self, column)
 
 
 class FeatherTable(Table):

@@ -42,7 +42,7 @@ class _Transcoded(io.RawIOBase):
 
         self.records, self.text, self.pending = records, io.BytesIO(), memoryview(b"")
         self.transcoder = dbn.Transcoder(
-            self.text, dbn.Encoding.CSV, dbn.Compression.NONE, pretty_px=False, pretty_ts=False, map_symbols=True
+            self.text, dbn.Encoding("csv"), dbn.Compression("none"), pretty_px=False, pretty_ts=False, map_symbols=True
         )
 
     def readable(self) -> bool:

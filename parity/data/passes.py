@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from sparsegate.parity.data.books import Listing, split_books
 from sparsegate.parity.data.levels import fill_empty_levels
 from sparsegate.parity.data.market import Rows
-from sparsegate.parity.data.quotes import Quotes, arrange
+from sparsegate.parity.data.quotes import Quotes, arrange, as_slice
 from sparsegate.parity.data.settings import DataSettings
 from sparsegate.parity.data.source import Source
 from sparsegate.parity.data.time_spellings import NO_TIME
@@ -85,7 +85,8 @@ class Reading:
                 if not settings.function:
                     _refuse_non_finite(source, block[:width], kept, start)
                 block = block if kept.all() else block[:, kept]
-                inputs[target[kept]], outputs[target[kept]] = block[:width].T, block[width:].T
+                final = as_slice(target[kept])
+                inputs[final], outputs[final] = block[:width].T, block[width:].T
         labels = outputs[:, 0].astype(np.float64) if first.label else None
         recorded = outputs[:, len(first.label) :].astype(np.float32) if first.recorded else None
         return inputs, labels, recorded, with_empty_levels

@@ -18,10 +18,12 @@ Mask = NDArray[np.bool_]
 SAMPLE = 4096  # rows from which a book's usual spread and step are taken
 WIDE = 20  # narrow spreads
 STUB_ALONE, STUB_ALWAYS = 1 / 3, 0.9  # of the price. US market makers may stand up to 30% away
-LEAP = 50  # usual steps
+LEAP, LEAP_SHARE = 50, 0.001  # usual steps, and of the price
+BURST = 8  # leaps within a block
 UNDONE = 0.1  # of a leap, left over after the leap back
 STRAY_ROWS, STRAY_SHARE = 3, 0.02
 BLOCK = 64  # rows: too few for two books' prices to drift through each other
+TINY = 1e-30
 MINUTE = 60 * 10**9
 
 
@@ -41,7 +43,7 @@ def stub_quotes(bid: Prices, ask: Prices) -> Mask:
     low, high = around.min(axis=0), around.max(axis=0)
     away = np.array([low - bid[rows], ask[rows] - high])
     span = _span(bid[_sample(others)])
-    share = away / np.maximum(abs(np.array([low, high])), max(span, np.finfo(np.float32).tiny))
+    share = away / np.maximum(abs(np.array([low, high])), max(span, TINY))
     alone = away.min(axis=0) < away.max(axis=0) / 10
     stub[rows] = share.max(axis=0) > np.where(alone, STUB_ALONE, STUB_ALWAYS)
     return stub
@@ -50,7 +52,7 @@ def stub_quotes(bid: Prices, ask: Prices) -> Mask:
 @dataclass(frozen=True)
 class Leaps:
     stray: Mask  # a few rows far from those around them
-    back_and_forth: Rows  # the rows at which the mid leaps, three or more times running, between the same prices
+    back_and_forth: Rows  # the rows at which the mid makes one of several leaps between the same prices
     mixed_at: int | None  # where it leaps too often for one book
 
 
@@ -59,38 +61,52 @@ def find_leaps(times: NDArray[np.int64], bid: Prices, ask: Prices) -> Leaps:
     ticks = np.diff(np.unique(_sample(bid)))
     if len(mid) < 8 or not len(ticks):
         return Leaps(stray, np.zeros(0, np.int64), None)
-    size = min(BLOCK, len(mid))
-    starts = np.linspace(0, len(mid) - size, min(len(mid), SAMPLE) // size).astype(np.int64)
-    blocks = starts[:, None] + np.arange(size)
-    # A bar's price bounces between a bid and an ask that it does not show.
-    hidden_spread = 0 if spread[blocks].any() else 1e-3 * float(np.median(abs(mid[blocks])))
-    tick = max(float(np.median(ticks)) if len(ticks) > 2 else 0, hidden_spread)
+    blocks = _blocks(len(mid))
+    price = max(float(np.median(abs(mid[blocks]))), span := _span(mid[blocks]), TINY)
+    if spread[blocks].any():
+        tick = float(np.median(ticks)) if len(ticks) > 2 else 0
+    else:  # a bar's price bounces between a bid and an ask that it does not show
+        tick = max(float(np.median(ticks)), 1e-3 * price)
     bounce = np.maximum(spread[blocks].max(axis=1), tick)
+    # Where most steps are leaps there is no usual step to measure them by.
     mixed = _in_clusters(mid[blocks], bounce) | _scattered(times[blocks], mid[blocks], bounce)
     if mixed.mean() > 0.25:
         block = blocks[mixed.argmax()]
         return Leaps(stray, np.zeros(0, np.int64), int(block[abs(np.diff(mid[block])).argmax() + 1]))
 
-    steps = abs(np.diff(mid[blocks]))
-    usual = max(float(np.median(_median_move(steps))), float(np.median(spread[blocks])), tick / 10)
-    step = np.diff(mid)
-    at = np.flatnonzero(abs(step) > LEAP * usual) + 1
-    leap = step[at - 1]
-    undone = abs(leap[1:] + leap[:-1]) < UNDONE * abs(leap[:-1])
-    far = abs(leap[:-1]) > STRAY_SHARE * np.maximum(abs(mid[at[:-1] - 1]), _span(mid[blocks]))
+    moves = _median_move(abs(np.diff(mid[blocks])))
+    usual = max(float(np.median(moves)), float(np.median(spread[blocks])), tick / 10)
+    at = np.flatnonzero(abs(np.diff(mid)) > LEAP * usual) + 1
+    # Steps grow with the price, which over years may be many times its median.
+    at = at[abs(mid[at] - mid[at - 1]) * price > LEAP * usual * np.minimum(abs(mid[at]), abs(mid[at - 1]))]
+    leap = mid[at] - mid[at - 1]
+    share = abs(leap) / np.maximum(abs(mid[at - 1]), max(span, TINY))
     paired = np.zeros(len(at), bool)
-    for index in np.flatnonzero(undone & far & (np.diff(at) <= STRAY_ROWS)):
+    for index in np.flatnonzero(_undone(leap) & (share[:-1] > STRAY_SHARE) & (np.diff(at) <= STRAY_ROWS)):
         if not paired[index]:  # else this leap was the way back
             paired[index : index + 2] = stray[at[index] : at[index + 1]] = True
 
-    # A leap of the whole book, as one that only widens it is not. Two make a crash and a rebound.
-    whole = ~paired & (abs(leap) > 10 * np.maximum(spread[at - 1], spread[at]))
-    at, leap = at[whole], leap[whole]
-    undone = abs(leap[1:] + leap[:-1]) < UNDONE * abs(leap[:-1])
-    middles = np.flatnonzero(undone[1:] & undone[:-1]) + 1
-    repeated = at[np.unique(np.r_[middles - 1, middles, middles + 1])]
-    too_often = len(repeated) > max(len(mid) / 100, 10)
-    return Leaps(stray, repeated, int(repeated[0]) if too_often else None)
+    # Both sides must leap: a spread that widens and narrows again is one market.
+    whole = ~paired & (share > LEAP_SHARE) & (abs(leap) > 10 * np.maximum(spread[at - 1], spread[at]))
+    repeated = at[whole][_back_and_forth(at[whole], leap[whole])]
+    impossible = np.union1d(repeated, at[paired])
+    return Leaps(stray, repeated, int(impossible[0]) if len(impossible) > max(len(mid) / 50, 20) else None)
+
+
+def _undone(leap: Prices) -> Mask:
+    """For each leap but the last, whether the next one takes it back."""
+    return abs(leap[1:] + leap[:-1]) < UNDONE * abs(leap[:-1])
+
+
+def _back_and_forth(at: Rows, leap: Prices) -> Mask:
+    """Three leaps between the same two prices, or a burst that gets nowhere. Two are a crash and its rebound."""
+    undone, found = _undone(leap), np.zeros(len(at), bool)
+    net, travelled = np.r_[0, np.cumsum(leap)], np.r_[0, np.cumsum(abs(leap))]
+    quick = at[BURST - 1 :] - at[: 1 - BURST] < BLOCK
+    nowhere = abs(net[BURST:] - net[:-BURST]) < (travelled[BURST:] - travelled[:-BURST]) / 3
+    for length, starts in ((3, undone[1:] & undone[:-1]), (BURST, quick & nowhere)):
+        found[np.flatnonzero(starts)[:, None] + np.arange(length)] = True
+    return found
 
 
 def _in_clusters(mid: Prices, bounce: Prices) -> Mask:
@@ -110,9 +126,9 @@ def _in_clusters(mid: Prices, bounce: Prices) -> Mask:
 
 def _scattered(times: NDArray[np.int64], mid: Prices, bounce: Prices) -> Mask:
     """For each block, whether the mid keeps moving by a tenth within a minute, as among hundreds of instruments."""
-    far = abs(np.diff(mid)) > np.maximum(0.1 * np.maximum(abs(mid[:, 1:]), _span(mid)), 3 * bounce[:, None])
-    found: Mask = (far & (np.diff(times) < MINUTE)).mean(axis=1) > 0.5
-    return found & (mid.min() > 0)
+    far = abs(np.diff(mid)) > np.maximum(0.1 * mid[:, 1:], 3 * bounce[:, None])
+    found: Mask = ((far & (np.diff(times) < MINUTE)).mean(axis=1) > 0.5) & (mid.min() > 0)
+    return found
 
 
 def _median_move(steps: Prices) -> Prices:
@@ -126,6 +142,12 @@ def _span(prices: Prices) -> float:
     """What stands for the size of a price that crosses zero: the range that it covers. Zero for any other."""
     low, high = np.quantile(prices, [0.01, 0.99])
     return float(high - low) if low <= 0 else 0.0
+
+
+def _blocks(rows: int) -> Rows:
+    """Evenly spaced runs of rows, as (blocks, rows in each)."""
+    size = min(BLOCK, rows)
+    return np.linspace(0, rows - size, min(rows, SAMPLE) // size).astype(np.int64)[:, None] + np.arange(size)
 
 
 def _sample(values: NDArray[Any]) -> NDArray[Any]:

@@ -67,26 +67,34 @@ class Arrangement:
     sizes: list[int]  # how many of `rows` each book has
 
 
+def as_slice(rows: Rows) -> Rows | slice:
+    """Consecutive rows as a slice, which copies nothing."""
+    consecutive = len(rows) and rows[-1] - rows[0] == len(rows) - 1 and (rows[1:] > rows[:-1]).all()
+    return slice(rows[0], rows[-1] + 1) if consecutive else rows
+
+
 def arrange(
     quotes: Quotes, books: list[Rows], settings: DataSettings, name: str, place: Callable[[int], str]
 ) -> Arrangement:
     """Leave out rows with no price to trade at, and start a segment at each book, gap, halt and new instrument."""
     if not books:
         raise BadInput(f"{name}: too few rows. It has none")
+    states = []
     for rows in books:
-        _refuse_backwards(quotes.times[rows], rows, place)
-    states = [_states(quotes.bid[rows], quotes.ask[rows], quotes.state[rows]) for rows in books]
+        own = as_slice(rows)
+        _refuse_backwards(quotes.times[own], rows, place)
+        states.append(_states(quotes.bid[own], quotes.ask[own], quotes.state[own].copy()))
     _refuse_unreal_prices(quotes, books, states, name, place)
     counts = Counter({"empty rows left out": int(np.count_nonzero(quotes.times == NO_TIME))})
     starts = []
     for rows, state in zip(books, states, strict=True):
         leaps = _mark_impossible_prices(quotes, rows, state, place)
         good = state == State.GOOD
-        kept = rows[good]
+        kept = as_slice(rows[good])
         interruptions = np.cumsum(leaps | (state == State.HALTED) | (state == State.BAD_BOOK), dtype=np.int32)
         gap = _pauses(quotes.times[kept], settings) | (np.diff(interruptions[good]) != 0)
         gap |= np.diff(quotes.listing[kept]) != 0
-        starts.append(np.r_[True, gap][: len(kept)])
+        starts.append(np.r_[True, gap][: np.count_nonzero(good)])
         found = np.bincount(state[~good], minlength=len(State))
         counts.update({words: int(found[kind]) for kind, words in LEFT_OUT.items()})
         counts.update({"gaps": int(gap.sum()), "leaps back and forth taken as gaps": int(leaps.sum())})
@@ -124,7 +132,8 @@ def _trades_below_zero(bid: Prices, ask: Prices) -> bool:
 def _mark_impossible_prices(quotes: Quotes, rows: Rows, state: NDArray[np.int8], place: Callable[[int], str]) -> Mask:
     """Marks one book's stub quotes and stray prices in `state`. Returns the rows at which it leaps back and forth."""
     good = np.flatnonzero(state == State.GOOD)
-    times, bid, ask = (values[rows[good]] for values in (quotes.times, quotes.bid, quotes.ask))
+    own = as_slice(rows[good])
+    times, bid, ask = quotes.times[own], quotes.bid[own], quotes.ask[own]
     if (stub := stub_quotes(bid, ask)).any():
         state[good[stub]] = State.STUB
         good, times, bid, ask = good[~stub], times[~stub], bid[~stub], ask[~stub]

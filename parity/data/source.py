@@ -25,6 +25,8 @@ from sparsegate.parity.data.times import read_times
 from sparsegate.parity.data.vendors import row_states, vendor_of
 from sparsegate.parity.errors import BadInput
 
+MOST_LISTINGS = 100_000
+
 
 class Source:
     def __init__(self, table: Table, settings: DataSettings) -> None:
@@ -75,6 +77,8 @@ class Source:
                 parts.append(_is_trade(batch[column]) if is_action else self._numbers(batch[column], column, rows))
             with reading(f"{table.name}, column {list(self.listing.values())}", "symbols"):
                 listing.append(self._listings(batch, count, listings))
+            if len(listings) > MOST_LISTINGS:
+                raise BadInput(f"{table.name}: more symbols than the limit of {MOST_LISTINGS:,}. Check [data] symbol")
             rows += count
         read = read_times({column: _joined(chunks) for column, chunks in times.items()}, table, self.settings)
         self.clock, self.zone = read.clock, read.zone
@@ -149,7 +153,7 @@ def numeric_columns(table: Table) -> list[str]:
 
 
 def _is_trade(actions: pa.Array) -> NDArray[np.bool_]:
-    return np.asarray(pc.equal(plain(actions).cast(pa.string()), "T").fill_null(False))
+    return np.asarray(pc.match_substring(plain(actions).cast(pa.string()), "T", ignore_case=True).fill_null(False))
 
 
 def _joined(chunks: list[pa.Array]) -> pa.Array:
@@ -157,4 +161,4 @@ def _joined(chunks: list[pa.Array]) -> pa.Array:
 
 
 def _spelled_one_way(symbol: str) -> str:
-    return unicodedata.normalize("NFKC", symbol).strip().upper()
+    return unicodedata.normalize("NFKC", symbol).replace("\0", "").strip().upper()

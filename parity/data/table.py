@@ -18,7 +18,7 @@ File = Path | ZipPath
 Batch = dict[str, pa.Array]
 
 BATCH_ROWS = 8192  # small enough that turning columns into rows stays in the cache
-LONGEST_CELL = 1000  # bytes of a time, a number or a symbol
+LONGEST_CELL = 200  # bytes of a time, a number or a symbol
 
 
 class Unclear(BadInput):

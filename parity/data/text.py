@@ -13,10 +13,12 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
 from sparsegate.parity.data.cells import NUMBER, decimal_mark
+from sparsegate.parity.data.columns import folded
 from sparsegate.parity.data.quotes import NORMALISED
 from sparsegate.parity.data.settings import DataSettings
 from sparsegate.parity.data.table import Batch, File, Table, reading
@@ -29,7 +31,7 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".zst": lambda stream: pa.CompressedInputStream(stream, "zstd"),
     ".lz4": lambda stream: pa.CompressedInputStream(stream, "lz4"),
 }
-SEPARATORS = ",;\t| "
+SEPARATORS = ";\t|, "  # where two cut a table evenly, the first is the likelier
 HEAD_LINES = 100
 LONGEST_LINE = 1 << 20
 HEAD_CHARACTERS = 3 * LONGEST_LINE
@@ -61,7 +63,9 @@ class TextTable(Table):
             self._refuse_bare_numbers(head[0])
         self.separator, first, records = self._find_table(head, settings)
         self._title_lines = first
-        if known := names and names(len(records[first])):
+        known = names(len(records[first])) if names else None
+        # A header with the layout's own names gives their order.
+        if known and not set(known) - {""} <= set(map(folded, records[first])):
             self.columns = known
             self.skip = first if any(re.fullmatch(r"[^A-Za-z]*\d", cell) for cell in records[first]) else first + 1
         else:
@@ -100,13 +104,13 @@ class TextTable(Table):
         empty = 0
         for first_line, lines, block in self._blocks():
             try:
-                table = pyarrow.csv.read_csv(pa.BufferReader(block.encode()), *options)
+                table = pyarrow.csv.read_csv(pa.BufferReader(block), *options)
             except pa.ArrowInvalid as error:
                 self._empty_lines(block, first_line)
                 raise BadInput(f"{self.name}: cannot be read as delimited text ({error})") from None
             if table.num_rows != lines:
                 # Only a quote can join lines.
-                empty += self._empty_lines(block, first_line) if '"' in block else lines - table.num_rows
+                empty += self._empty_lines(block, first_line) if b'"' in block else lines - table.num_rows
             if empty > MOST_EMPTY_LINES:
                 raise BadInput(f"{self.name}: more empty lines than the limit of {MOST_EMPTY_LINES:,}")
             for batch in table.to_batches():
@@ -141,7 +145,7 @@ class TextTable(Table):
                 line = first_line + block.count("\n", 0, start)
                 raise BadInput(f"{self.name}, line {line}: longer than the limit of {LONGEST_LINE:,} characters")
 
-    def _blocks(self) -> Iterator[tuple[int, int, str]]:
+    def _blocks(self) -> Iterator[tuple[int, int, bytes]]:
         """Whole records after the header, with the number of their first line and the count of their lines."""
         with self._open() as text:
             for number in range(self.skip):
@@ -152,16 +156,18 @@ class TextTable(Table):
                 if '"' in block and block.count('"') % 2:  # a quoted cell goes on in the next lines
                     block += _rest_of_cell(text)
                 self._refuse_long_lines(block, first_line)
-                lines = block.count("\n") + (not block.endswith("\n"))
                 if f"\n{self.separator * 2}" in block or block.startswith(self.separator * 2):
-                    # A spreadsheet's empty rows. The added end keeps the last of them a line.
+                    # A spreadsheet's empty rows stay lines, to be counted.
                     block = re.sub(f"(?m)^[{re.escape(self.separator)} ]+$\n?", "\n", block)
-                yield first_line, lines, block
+                encoded = block.encode()
+                # NumPy counts ten times as fast as `bytes.count`.
+                lines = int(np.count_nonzero(np.frombuffer(encoded, np.uint8) == ord("\n"))) + (block[-1] != "\n")
+                yield first_line, lines, encoded
                 first_line += lines
 
-    def _records(self, block: str, first_line: int) -> Iterator[tuple[int, list[str]]]:
+    def _records(self, block: bytes, first_line: int) -> Iterator[tuple[int, list[str]]]:
         """Each record with its first line's number. Slow, so only for blocks that are in doubt."""
-        lines = io.StringIO(block).readlines()
+        lines = io.StringIO(block.decode()).readlines()
         reader, start = csv.reader(lines, delimiter=self.separator), 0
 
         def open_quote() -> BadInput:
@@ -178,7 +184,7 @@ class TextTable(Table):
         except csv.Error:  # its limit on a cell's length
             raise open_quote() from None
 
-    def _empty_lines(self, block: str, first_line: int) -> int:
+    def _empty_lines(self, block: bytes, first_line: int) -> int:
         """Count them, and refuse any other line that is not part of one row."""
         empty = 0
         for line, cells in self._records(block, first_line):

@@ -25,6 +25,7 @@ from sparsegate.parity.errors import BadInput
 
 DECIMALS = {"s": 9, "ms": 6, "us": 3, "ns": 0}  # that a count in each unit needs, to reach nanoseconds
 PLAUSIBLE = (20 * 365 * DAY, 130 * 365 * DAY)  # about 1990 to 2100, a span in which only one unit can fit
+GROUPED = r"\d{1,3}([.,'\u00a0\u202f]\d{3})+([.,]\d+)?"  # a number with thousands marks
 DATE_IN_PATH = r"(?<!\d)((?:19|20)\d\d)[-_./]?(0[1-9]|1[0-2])[-_./]?(0[1-9]|[12]\d|3[01])(?!\d)"
 
 
@@ -105,7 +106,7 @@ def _column(cells: pa.Array, table: Table, column: str, settings: DataSettings) 
         return formatted_times(cells.cast(pa.string()), settings.time_format, table, column)
     if re.fullmatch(DATE_IN_PATH, first) and first.isdigit() and not settings.time_unit:
         return spelled_times(cells.cast(pa.string()), None, table, column)
-    if not is_text(cells) or re.fullmatch(NUMBER, first.replace(",", ".")):
+    if not is_text(cells) or re.fullmatch(NUMBER, first.replace(",", ".")) or re.fullmatch(GROUPED, first):
         return _counted(cells, table, column, settings.time_unit)
     return spelled_times(cells, settings.day_first, table, column)
 
@@ -163,7 +164,8 @@ def _exactly(cells: pa.Array, counts: NDArray[np.float64], decimals: int, mark: 
     if pa.types.is_floating(cells.type):
         fraction, whole = np.modf(np.nan_to_num(counts))
         values: NDArray[np.int64] = whole.astype(np.int64) * 10**decimals
-        return values + np.rint(fraction * 10**decimals).astype(np.int64)
+        values += np.rint(fraction * 10**decimals).astype(np.int64)
+        return values
     try:
         cells[:100].cast(pa.int64())  # a cast is slow to fail on many cells
         return integers(cells.cast(pa.int64())) * int(10**decimals)

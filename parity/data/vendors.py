@@ -73,7 +73,8 @@ def vendor_of(table: Table) -> Vendor:
 
 def binance_columns(count: int) -> list[str] | None:
     """The names for a bookTicker file, of which the older ones have no header."""
-    return BINANCE_COLUMNS if count == len(BINANCE_COLUMNS) else None
+    spare = count - len(BINANCE_COLUMNS)  # one is a separator at the end of each line
+    return BINANCE_COLUMNS + [""] * spare if spare in (0, 1) else None
 
 
 def row_states(table: Table, marks: Mapping[str, NDArray[Any]], rows: int) -> NDArray[np.int8]:

@@ -100,11 +100,16 @@ def test_a_gap_is_over_ten_minutes_and_over_a_hundred_spacings(spacing, pause, g
     assert read(book().assign(ts=times)).segment.tolist() == [0] * 20 + [int(gap)] * 20
 
 
+def test_a_symbol_for_each_row_is_refused():
+    with pytest.raises(BadInput, match="more symbols than the limit"):
+        read(book(100_001).assign(symbol=range(100_001)))
+
+
 def test_interleaved_symbols_are_parted_and_no_window_spans_two():
     names = ["NA", "C", "AB"]
     books = [book(seed=seed).assign(Ticker=name) for seed, name in enumerate(names)]
     mixed = pd.concat(books, ignore_index=True).sort_values("ts", kind="stable")
-    mixed.loc[85, "Ticker"] = " ab "
+    mixed.loc[85, "Ticker"] = " ab\0 "
     market = read(mixed)
     assert market.symbols == ("AB", "C", "NA")
     assert_holds(market, pd.concat(books[::-1]))

@@ -100,6 +100,12 @@ def test_one_market_loses_no_row(kind, bars):
         assert (len(found), found.counts) == (len(frame), {})
 
 
+def test_bars_that_grow_a_thousandfold_or_flicker_by_a_tick_are_one_market():
+    frame = market(every="1D")
+    assert not read(frame.assign(close=np.exp(8 * frame.bid - 800 + frame.index / 200)), price="close").counts
+    assert not read(frame.assign(close=1 + frame.index % 2 / 100), price="close").counts
+
+
 def test_prices_with_no_memory_are_still_one_market():
     assert not any(read(book(rows, seed=seed)).counts for seed in range(10) for rows in (12, 40, 500))
 
@@ -143,6 +149,16 @@ def test_rare_leaps_back_and_forth_are_gaps():
     found = read(mixed(ROW // 500 % 2, [100, 130]))
     assert found.segment.tolist() == (ROW // 500).tolist()
     assert found.counts == {"gaps": 3, "leaps back and forth taken as gaps": 3}
+
+
+@pytest.mark.parametrize("books", [2, 3, 5])
+def test_instruments_that_mix_in_part_of_the_data_are_not_traded_as_one(books):
+    def mixing_for(rows):
+        return mixed(np.where(np.isin(ROW, range(1000, 1000 + rows)), ROW % books, 0), 100 + 7 * np.arange(books))
+
+    assert largest_traded_step(read(mixing_for(20))) < 1
+    with pytest.raises(BadInput, match=r"row 1,00\d .*\[data\] symbol"):
+        read(mixing_for(200))
 
 
 @pytest.mark.parametrize("column", ["InstrumentID", "security_id", "contract"])

@@ -152,8 +152,9 @@ def test_a_clock_that_lost_its_leading_zeros():
         assert times.tolist() == [pd.Timestamp(f"2024-01-25 {t}").value for t in ("1:05", "9:30", "14:30:01")]
 
 
-def test_decimal_seconds_keep_their_nanoseconds():
-    assert read(BOOK[:1].assign(ts="1706193000.123456789")).times[0] == NANOSECONDS[0] + 123456789
+@pytest.mark.parametrize("seconds", ["1706193000.123456789", "1,706,193,000.123456789"])
+def test_decimal_seconds_keep_their_nanoseconds(seconds):
+    assert read(BOOK[:1].assign(ts=seconds)).times[0] == NANOSECONDS[0] + 123456789
 
 
 @pytest.mark.parametrize("times", ["1.70619E+12", (NANOSECONDS / 1e9).astype("float32")], ids=["sheet", "float32"])

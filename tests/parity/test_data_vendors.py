@@ -185,6 +185,10 @@ def test_a_feed_that_marks_no_events_end_keeps_its_rows():
     assert len(read_levels(databento([LEVELS, LEVELS]).assign(flags=0, action="A"))) == 2
 
 
+def test_padded_actions_are_read():
+    assert not read_levels(databento([LEVELS, LEVELS]).assign(flags=[128, 0], action=[" A", " T"])).counts
+
+
 def test_dbn_bars(tmp_path):
     prices = [units * 10**8 for units in (10, 13, 9, 12)]
     bars = [dbn.OHLCVMsg(dbn.RType.OHLCV_1S, 1, 17, START + row * 10**9, *prices, 5) for row in range(3)]
@@ -233,6 +237,14 @@ def test_binance_book_tickers_are_put_in_order(tmp_path, header):
     assert (market.symbols, market.counts) == (("XYZUSDT",), {})
     assert (market.times // 10**6 - 1705276800000).tolist() == [5, 7, 7, 9]
     assert market.features.tolist() == [[10.5, 8, 10.25, n] for n in (1, 2, 3, 4)]
+
+
+def test_a_binance_header_gives_the_order_of_its_columns(tmp_path):
+    (tmp_path / "XYZ-bookTicker-2024-01.csv").write_text(
+        "update_id,best_bid_price,best_ask_qty,best_ask_price,best_bid_qty,transaction_time,event_time\n"
+        "1,10.25,8,10.5,3,1705276800000,1705276800005\n"
+    )
+    assert read_levels(tmp_path, 1).features.tolist() == [[10.5, 8, 10.25, 3]]
 
 
 @pytest.mark.parametrize(
