@@ -102,7 +102,8 @@ def test_one_market_loses_no_row(kind, bars):
 
 def test_bars_that_grow_a_thousandfold_or_flicker_by_a_tick_are_one_market():
     frame = market(every="1D")
-    assert not read(frame.assign(close=np.exp(8 * frame.bid - 800 + frame.index / 200)), price="close").counts
+    returns = 0.004 + 0.04 * np.random.default_rng(0).standard_t(3, len(frame))
+    assert not read(frame.assign(close=np.exp(returns.cumsum())), price="close").counts
     assert not read(frame.assign(close=1 + frame.index % 2 / 100), price="close").counts
 
 
