@@ -20,8 +20,8 @@ NO_TIME = np.iinfo(np.int64).min  # NumPy's NaT
 SECOND = 10**9
 DAY = 86_400 * SECOND
 CLOCK = (
-    r"(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d)(?:[.,](?P<fraction>\d+))?)?"
-    r" *(?P<half>[ap]m)?"
+    r"(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]?\d)(?::(?P<second>[0-5]?\d)(?:[.,](?P<fraction>\d+))?)?"
+    r" *(?:(?P<half>[ap])\.?m\.?)?"
 )
 OFFSET = r"(?P<sign>[-+])(?P<hours>[01]\d):?(?P<minutes>[0-5]\d)?"
 ZONE = rf"(?P<utc>z|utc|gmt)? *(?:{OFFSET}(?: \([a-z ]+\))?)?"
@@ -90,7 +90,7 @@ def spelled_times(cells: pa.Array, day_first: bool | None, table: Table, column:
     part = dict(zip(stamp.type.names, stamp.flatten(), strict=True))
     hour, half = _digits(part["hour"]), pc.utf8_lower(part["half"])
     refuse(_given(half) & (hour > 12), UNREADABLE)
-    hour = np.where(_given(half), hour % 12 + 12 * np.asarray(pc.equal(half, "pm")), hour)
+    hour = np.where(_given(half), hour % 12 + 12 * np.asarray(pc.equal(half, "p")), hour)
     offset = (_digits(part["hours"]) * 60 + _digits(part["minutes"])) * np.where(pc.equal(part["sign"], "-"), -1, 1)
     fraction = _digits(pc.utf8_slice_codeunits(pc.utf8_rpad(part["fraction"], 9, "0"), 0, 9))
     of_day = ((hour * 60 + _digits(part["minute"]) - offset) * 60 + _digits(part["second"])) * SECOND + fraction

@@ -93,7 +93,7 @@ def _column(cells: pa.Array, table: Table, column: str, settings: DataSettings) 
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         zone = getattr(kind, "tz", None)
         stamps = converted(cells, lambda part: part.cast(pa.timestamp("ns", zone)), table, column, "is out of range")
-        if zone in (None, "UTC", "Etc/UTC", "+00:00"):
+        if not zone or zone.upper() in ("UTC", "ETC/UTC", "+00:00"):
             return Times(integers(stamps), "utc" if zone else "no zone")
         return Times(integers(stamps), "zoned", str(zone))
     if pa.types.is_time(kind) or pa.types.is_duration(kind):

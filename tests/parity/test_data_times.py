@@ -24,6 +24,7 @@ LOCAL = BOOK.ts.dt.tz_convert("America/New_York")
         "%d/%m/%Y %H:%M:%S.%f",
         "%d.%m.%Y %H:%M:%S.%f",
         "%m/%d/%Y %I:%M:%S.%f %p",
+        "%b %-d, %Y %-I:%-M:%-S.%f p.m.",
         "%d %b %Y %H:%M:%S.%f",
         "%d-%b-%y %H:%M:%S.%f",
         "%Y%m%d %H:%M:%S.%f",
