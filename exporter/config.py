@@ -66,6 +66,10 @@ class Config(Section):
 
 
 def read_config(path: Path) -> Config:
+    return parse_config(read_sections(path), str(path))
+
+
+def read_sections(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise BadInput(f"{path}: there is no config. Write one with: sparsegate init CKPT DATA")
     if path.stat().st_size > LARGEST_CONFIG:
@@ -75,7 +79,7 @@ def read_config(path: Path) -> Config:
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not TOML in UTF-8: {error}") from error
     refuse_marks(sections, path)
-    return parse_config(sections, str(path))
+    return sections
 
 
 def parse_config(sections: dict[str, Any], source: str) -> Config:

@@ -11,15 +11,20 @@ if TYPE_CHECKING:
 
 def monitor(
     release: Annotated[Path, typer.Argument(help="The output folder, or one release's own folder.")],
-    data: Annotated[Path, typer.Option(help="New market data: a file, a folder or a pattern.")],
+    data: Annotated[Path | None, typer.Option(help="New market data: a file, a folder or a pattern.")] = None,
+    log: Annotated[Path | None, typer.Option(help="The features that a live program fed to the engine.")] = None,
+    outputs: Annotated[list[str] | None, typer.Option(help="The log's columns of outputs, or a pattern.")] = None,
+    log_config: Annotated[Path | None, typer.Option(help="A config that says how to read the log.")] = None,
     model: Annotated[Path | None, typer.Option(help="The dense checkpoint, in place of the release's copy.")] = None,
     config: Annotated[Path | None, typer.Option(help="The build's config, where it names your own code.")] = None,
     json: Annotated[bool, typer.Option("--json", help="Print the report as JSON, and nothing else.")] = False,
 ) -> None:
-    """Compare new market data with a release's baselines. The exit code is 1 if there is an alert."""
-    from sparsegate.exporter.monitor import monitor_release
+    """Hold new market data, or a live program's log, against a release. The exit code is 1 if there is an alert."""
+    from sparsegate.exporter.monitor import LiveLog, monitor_release
 
-    report = monitor_release(release, data, model, config)
+    if log is None and (outputs or log_config):
+        raise typer.BadParameter("--outputs and --log-config need --log")
+    report = monitor_release(release, data, model, config, log and LiveLog(log, outputs or (), log_config))
     if json:
         typer.echo(report.model_dump_json(indent=2))
     else:
@@ -51,6 +56,10 @@ def _show(report: "DriftReport") -> None:
         table.add_row(check.name, *figures, "ALERT" if failed else "", style="red" if failed else None)
     say(f"{report.source}: {report.rows:,} rows, from {report.time_range[0]} to {report.time_range[1]}")
     console.print(table)
+    if report.live and report.live.matched_rows:
+        say(
+            f"{report.live.source}: {report.live.matched_rows:,} of {report.live.rows:,} rows are in the book"
+        )
     for line in [*(f"{kind.capitalize()}: {count:,}" for kind, count in report.counts.items()), *report.notes]:
         say(line)
     for alert in report.alerts:

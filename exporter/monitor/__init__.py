@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +15,21 @@ from sparsegate.engines.release.manifest import MANIFEST, VERDICT, sha256
 from sparsegate.engines.tiers import DENSE
 from sparsegate.exporter.config import Config, parse_config, read_config
 from sparsegate.exporter.monitor.activations import Activations
-from sparsegate.exporter.monitor.inputs import read_book, samples_for
+from sparsegate.exporter.monitor.inputs import LiveLog, read_book, read_log, samples_for
 from sparsegate.exporter.monitor.served import BATCH, Served
 from sparsegate.exporter.user_sources import check_unchanged
 from sparsegate.parity.data.market import Floats, Samples
 from sparsegate.parity.data.splits import complete_rows
 from sparsegate.parity.drift.baselines import FORMAT_VERSION, Baselines, Observer, record
 from sparsegate.parity.drift.compare import compare as compare_with_baselines
+from sparsegate.parity.drift.live import add_log, add_log_alone
 from sparsegate.parity.drift.report import DriftReport
 from sparsegate.parity.drift.serving import add_audit, add_tier_shares
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.gate.paths import Model, run_batched
 from sparsegate.parity.rules import Rules
+
+__all__ = ["LiveLog", "baselines", "compare", "monitor_release"]
 
 Decide = Callable[[Floats], NDArray[Any]]
 Probabilities = Callable[[Floats], NDArray[Any] | None]
@@ -54,26 +58,41 @@ def compare(
     return compare_with_baselines(Baselines.model_validate(baselines), samples, observer)
 
 
-def monitor_release(path: Path, data: Path, checkpoint: Path | None = None, config: Path | None = None) -> DriftReport:
+def monitor_release(
+    path: Path,
+    data: Path | None = None,
+    checkpoint: Path | None = None,
+    config: Path | None = None,
+    log: LiveLog | None = None,
+) -> DriftReport:
     """The rules come from the release. `config` says how to read the new files, and where the user's code is."""
     release = Release.open(path)
     manifest = release.manifest
     built = parse_config(manifest.config, str(release.folder / MANIFEST))
-    code = built.data.function or built.decision.function or (checkpoint and built.model.class_)
+    code = (data and built.data.function) or built.decision.function or (checkpoint and built.model.class_)
     given, root = _users_config(release, checkpoint, config, code) or (built, Path())
-    samples = samples_for(manifest, read_book(manifest, built.data, given.data, root, data))
+    logged = read_log(manifest, given.data, log) if log else None
+    market = read_book(manifest, built.data, given.data, root, data) if data else logged
+    if market is None:
+        raise BadInput("there is nothing to monitor. Pass new market data as --data, a live log as --log, or both")
+    samples = samples_for(manifest, market)
     rules = Rules(built.decision, built.costs, gate=built.gate, root=root, horizon=built.data.horizon)
     stored = json.loads((release.folder / VERDICT).read_bytes())["baselines"]
     report = compare(stored, release.model, samples, rules.decide, rules.probabilities)
 
     served = Served(manifest.spec(release.folder), manifest.outputs)
+    outputs = cache(lambda: run_batched(served, samples, BATCH))
     add_tier_shares(report, samples, served.tiers_of(samples), served.names, DENSE)
     if dense := _dense(checkpoint, built, root) if checkpoint else served.dense:
-        add_audit(report, samples, run_batched(served, samples, BATCH), run_batched(dense, samples, BATCH), rules)
+        add_audit(report, samples, outputs(), run_batched(dense, samples, BATCH), rules)
     else:
         report.notes.append("This release holds no dense model. Pass --model to measure agreement with it.")
     if checkpoint and sha256(checkpoint) != manifest.checkpoint_sha256:
         report.notes.append(f"{checkpoint} is not the checkpoint that this release was built from.")
+    if logged is market:
+        add_log_alone(report, samples, outputs(), rules)
+    elif logged is not None:
+        add_log(report, logged, samples, outputs(), served, rules)
     return report
 
 

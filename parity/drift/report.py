@@ -2,6 +2,7 @@
 
 from pydantic import BaseModel
 
+from sparsegate.parity.data.columns import listed
 from sparsegate.parity.gate.results import Check
 
 FORMAT_VERSION = 1
@@ -44,6 +45,34 @@ class Measure(BaseModel):
         return None
 
 
+class Difference(BaseModel):
+    """Where one feature of a live log, or its outputs, are not what the build would compute."""
+
+    name: str
+    rows: int
+    time_range: tuple[str, str]
+    symbols: list[str]  # empty where the data has only one
+    largest: float
+    decisions_changed: int | None  # by this difference alone, where that was worked out
+
+    def __str__(self) -> str:
+        of = f" of {listed(self.symbols, 5)}" if self.symbols else ""
+        changed = "" if self.decisions_changed is None else f", and changes {self.decisions_changed:,} decisions"
+        return (
+            f"{self.name}: the log differs on {self.rows:,} rows{of}, from {self.time_range[0]} to "
+            f"{self.time_range[1]}, by up to {self.largest:.3g}{changed}"
+        )
+
+
+class LiveReport(BaseModel):
+    source: str
+    rows: int
+    matched_rows: int  # those that were found in the book
+    decisions_changed: int | None = None  # by all the features together; None with no book
+    features: list[Difference] = []
+    outputs: Difference | None = None
+
+
 class DriftReport(BaseModel):
     format_version: int = FORMAT_VERSION
     source: str
@@ -54,6 +83,7 @@ class DriftReport(BaseModel):
     notes: list[str]
     counts: dict[str, int]
     checks: list[Check] = []  # the gate's, of the served model against the dense one
+    live: LiveReport | None = None
 
     def add(self, measures: list[Measure]) -> None:
         self.measures += measures

@@ -1,16 +1,14 @@
 """`monitor` judges what a release serves on every row, as the gate does."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
 from small_job import run
-from stored_releases import book, stored_project
+from stored_releases import amend, book, stored_project
 
 from sparsegate import engines
 from sparsegate.engines.release import Release
-from sparsegate.engines.release.manifest import DENSE_MODEL, MANIFEST, MODEL, SEAL, StoredTier, hash_files, sha256
+from sparsegate.engines.release.manifest import DENSE_MODEL, MODEL, StoredTier
 from sparsegate.engines.tiers import DENSE, MAIN, ProvenRange
 from sparsegate.exporter.config import read_config
 from sparsegate.exporter.export.to_onnx import export_onnx
@@ -24,14 +22,6 @@ FEATURES = [f"f_{i}" for i in range(8)]
 
 def dense_of(project):
     return load_model(project.checkpoint, read_config(project.config).model, project.folder)
-
-
-def amend(project, **fields):
-    """Seal the release again, with other fields in its manifest and whatever files it now has."""
-    folder = project.current
-    manifest = json.loads((folder / MANIFEST).read_text()) | fields | {"files": hash_files(folder)}
-    (folder / MANIFEST).write_text(json.dumps(manifest, default=lambda value: value.model_dump()))
-    (folder / SEAL).write_text(sha256(folder / MANIFEST))
 
 
 def new_rows(project, wild=slice(0), **columns):

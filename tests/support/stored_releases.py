@@ -4,6 +4,7 @@ They are never written again: a new format adds a folder. The book is not stored
 one, run this file on a folder that has networks.py and NAME/ckpt.toml, then `sparsegate build ckpt.pt` in each NAME.
 """
 
+import json
 import runpy
 import shutil
 import sys
@@ -11,6 +12,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+
+from sparsegate.engines.release.manifest import MANIFEST, SEAL, hash_files, sha256
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/format_1"
 NETWORKS = {"mlp": "Mlp", "lstm": "ConvLstm"}
@@ -45,6 +48,14 @@ def stored_project(name, folder, rows=ROWS):
     shutil.copy(FORMAT_1 / "networks.py", folder)
     book(rows).to_parquet(project.book)
     return project
+
+
+def amend(project, **fields):
+    """Seal the release again, with other fields in its manifest and whatever files it now has."""
+    folder = project.current
+    manifest = json.loads((folder / MANIFEST).read_text()) | fields | {"files": hash_files(folder)}
+    (folder / MANIFEST).write_text(json.dumps(manifest, default=lambda value: value.model_dump()))
+    (folder / SEAL).write_text(sha256(folder / MANIFEST))
 
 
 def train(model, window):
