@@ -8,9 +8,17 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from sparsegate.parity.errors import BadInput
+
+
+class _File(NamedTuple):
+    module: str
+    neighbours: dict[str, tuple[Path, bytes]]  # by module: its path from the file's folder, and its source
+
+
+_files: list[_File] = []  # those that this process has imported
 
 
 def load_callable(spec: str, root: Path) -> Callable[..., Any]:
@@ -42,16 +50,37 @@ def describe_failure(error: BaseException, root: Path) -> str:
 def _import_file(path: Path) -> ModuleType:
     # Named by content, so that two files called models.py, or an edited one, never share a module.
     name = f"{path.stem}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]}"
+    _forget_outdated(path.parent)
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
         assert spec.loader is not None
-        if str(path.parent) not in sys.path:
-            sys.path.insert(0, str(path.parent))
+        sys.path[:] = [str(path.parent), *(folder for folder in sys.path if folder != str(path.parent))]
+        known = set(sys.modules)
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(module)
         except BaseException:
             del sys.modules[name]
             raise
+        _files.append(_File(name, _neighbours(set(sys.modules) - known - {name}, path.parent)))
     return sys.modules[name]
+
+
+def _neighbours(names: set[str], folder: Path) -> dict[str, tuple[Path, bytes]]:
+    files = {name: Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "") for name in names}
+    return {
+        name: (file.relative_to(folder), file.read_bytes())
+        for name, file in files.items()
+        if file.is_relative_to(folder) and file.is_file() and "site-packages" not in file.relative_to(folder).parts
+    }
+
+
+def _forget_outdated(folder: Path) -> None:
+    """In a process that builds twice, the code that runs must be the code on disk, which the release records."""
+    sources = [source for file in _files for source in file.neighbours.values()]
+    if any((folder / path).is_file() and (folder / path).read_bytes() != source for path, source in sources):
+        for file in _files:
+            for name in (file.module, *file.neighbours):
+                sys.modules.pop(name, None)
+        _files.clear()

@@ -8,6 +8,7 @@ import pytest
 from sparsegate.exporter.config import parse_config
 from sparsegate.exporter.user_sources import check_unchanged, digests, sources
 from sparsegate.parity.errors import BadInput
+from sparsegate.parity.user_code import load_callable
 
 FILES = {
     "mine.py": '''"""Features and a model."""
@@ -110,6 +111,12 @@ def test_a_function_in_a_package_is_followed_to_its_definition(tmp_path, monkeyp
     files = {"desk_lib/__init__.py": "from .book import make\n", "desk_lib/book.py": "import json\nmake = len\n"}
     monkeypatch.syspath_prepend(write(tmp_path / "site-packages", files=files))
     assert list(sources(config("desk_lib:make", None), tmp_path)["features"]) == list(files)
+
+
+def test_an_edited_neighbour_runs_as_it_is_recorded(tmp_path):
+    files = {"mine.py": "from factor import K\ndef make(book):\n    return K\n", "factor.py": "K = 1\n"}
+    for folder, factor in (("a", 1), ("a", 20), ("b", 300), ("a", 20)):
+        assert load_callable("mine.py:make", write(tmp_path / folder, "1", str(factor), files=files))(None) == factor
 
 
 def test_changed_code_is_refused_by_name(tmp_path):
