@@ -47,7 +47,7 @@ def read_log(manifest: Manifest, book: DataSettings, log: LiveLog) -> Market:
     try:
         return read_market(settings, Path(), log.path)
     except BadInput as error:
-        raise BadInput(f"{error}\nFor the log, [data] keys are read from --log-config.") from error
+        raise BadInput(f"{error}\n(For a log, [data] keys are read from --log-config.)") from error
 
 
 def samples_for(manifest: Manifest, market: Market) -> Samples:

@@ -90,8 +90,9 @@ def _decide(rules: Rules, samples: Samples, outputs: Floats) -> Positions:
 
 def _add_unmatched(report: DriftReport, log: Market, book: Market, matched: Rows) -> None:
     """A log may run on beyond the book. Within the book's time, a row that is not in it was made from other data."""
+    report.counts = report.counts | {f"log: {kind}": count for kind, count in log.counts.items()}
     if unmatched := len(log) - len(matched):
-        report.counts["rows of the log that are not in the book"] = unmatched
+        report.counts["log: rows that are not in the book"] = unmatched
     first, last = book.times.min(), book.times.max()
     within = (log.times >= first) & (log.times <= last)
     within[matched] = False
