@@ -24,7 +24,8 @@ def monitor(
 
     if log is None and (outputs or log_config):
         raise typer.BadParameter("--outputs and --log-config need --log")
-    report = monitor_release(release, data, model, config, log and LiveLog(log, outputs or (), log_config))
+    live = LiveLog(log, outputs or (), log_config) if log else None
+    report = monitor_release(release, data, model, config, live)
     if json:
         typer.echo(report.model_dump_json(indent=2))
     else:

@@ -67,6 +67,8 @@ def refuse_returned_state(model: nn.Module, probe: Tensor, returned: Any, output
 
 
 def _further_parameters(model: nn.Module) -> list[inspect.Parameter]:
+    if isinstance(model.forward, torch.ScriptMethod):  # it shows Python no signature
+        return []
     parameters = list(inspect.signature(model.forward).parameters.values())[1:]
     return [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
@@ -94,7 +96,8 @@ def _attributes(model: nn.Module) -> dict[str, list[Tensor]]:
 
 def _copied(nest: object) -> list[Tensor]:
     numbers = [leaf for leaf in tree_leaves(nest) if isinstance(leaf, int | float | Tensor)]
-    return [torch.as_tensor(leaf).detach().clone() for leaf in numbers if not nn.parameter.is_lazy(leaf)]
+    tensors = [leaf if isinstance(leaf, Tensor) else torch.tensor(float(leaf)) for leaf in numbers]
+    return [tensor.detach().clone() for tensor in tensors if not nn.parameter.is_lazy(tensor)]
 
 
 def _differ(first: object, second: object, share: float) -> bool:

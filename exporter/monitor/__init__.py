@@ -69,7 +69,8 @@ def monitor_release(
     release = Release.open(path)
     manifest = release.manifest
     built = parse_config(manifest.config, str(release.folder / MANIFEST))
-    code = (data and built.data.function) or built.decision.function or (checkpoint and built.model.class_)
+    code = built.data.function if data else None
+    code = code or built.decision.function or (built.model.class_ if checkpoint else None)
     given, root = _users_config(release, checkpoint, config, code) or (built, Path())
     logged = read_log(manifest, given.data, log) if log else None
     market = read_book(manifest, built.data, given.data, root, data) if data else logged

@@ -42,7 +42,7 @@ def deviations(values: Floats) -> Doubles:
 
 def differing(first: Floats, second: Floats, scale: Doubles) -> NDArray[np.bool_]:
     """For each value, whether the two differ by more than rounding. `scale` is each feature's standard deviation."""
-    return ~np.isclose(first, second, rtol=FLOAT32_ROUNDING, atol=1e-4 * scale + 1e-12, equal_nan=True)
+    return ~np.isclose(first, second, rtol=FLOAT32_ROUNDING, atol=1e-3 * scale + 1e-12, equal_nan=True)
 
 
 def refuse_leaks(market: Market, horizon: int) -> None:

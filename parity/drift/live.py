@@ -110,11 +110,11 @@ def _add_outputs(
     if logged.shape != outputs.shape:
         given, wanted = logged.shape[1], outputs.shape[1]
         raise BadInput(f"{live.source}: --outputs names {given} columns, and the release has {wanted} outputs")
-    known = ~np.isnan(logged).all(1)
+    known = np.asarray(~np.isnan(logged).all(1))
     if not known.any():
         raise BadInput(f"{live.source}: the columns that --outputs names are empty on every row that has a window")
     logged = np.where(known[:, None], logged, outputs)
-    errors = np.nan_to_num(abs(logged - outputs), nan=np.finfo(np.float32).max)
+    errors = np.nan_to_num(abs(logged - outputs), nan=np.inf)
     off = (errors > RECORDED_TOLERANCE * outputs.std(0) + 1e-4 * abs(outputs)).any(1)
     if off.sum() > MOST_OUTPUTS_OFF * known.sum():
         changed = int(np.count_nonzero(_decide(rules, samples, logged) != _decide(rules, samples, outputs)))
