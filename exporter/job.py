@@ -1,7 +1,11 @@
 """A dense model with its data and rules: what every command starts from."""
 
+import hashlib
+import shutil
+import tempfile
+import weakref
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
 
@@ -11,12 +15,15 @@ from pandas import DataFrame
 from torch import nn
 
 from sparsegate.engines.engine import Options
-from sparsegate.engines.release.manifest import sha256
+from sparsegate.engines.release.manifest import DENSE_MODEL, sha256
 from sparsegate.exporter import preflight
 from sparsegate.exporter.compress.data import TrainingData
 from sparsegate.exporter.config import Config, read_config
+from sparsegate.exporter.export.to_onnx import export_onnx
+from sparsegate.exporter.hashes import rows_sha256, weights_sha256
 from sparsegate.exporter.models.load import load_model
 from sparsegate.exporter.progress import Progress, silent
+from sparsegate.exporter.user_sources import Sources, sources
 from sparsegate.parity.data.market import Floats, Market, Rows, Samples
 from sparsegate.parity.data.read import read_market, samples_of
 from sparsegate.parity.data.splits import Split, complete_rows, split
@@ -26,7 +33,7 @@ from sparsegate.parity.gate.paths import run_batched
 from sparsegate.parity.rules import Rules
 
 LEDGER = "sparsegate.ledger"  # one for the folder, so that renaming a config does not reset it
-DENSE_BATCH = 256
+DENSE_BATCH = EXPORT_EXAMPLES = 256
 
 
 @dataclass
@@ -42,6 +49,7 @@ class Job:
     notes: list[str] = field(init=False)
     outputs: int = field(init=False)
     gives_probabilities: bool = field(init=False)
+    _dense_outputs: dict[bytes, Floats] = field(init=False, default_factory=dict)
 
     @classmethod
     def open(cls, checkpoint: Path, config: Path | None = None, data: Path | None = None) -> Self:
@@ -75,9 +83,25 @@ class Job:
     def checkpoint_sha256(self) -> str | None:
         return sha256(self.checkpoint) if self.checkpoint else None
 
-    @property
+    @cached_property
+    def data_sha256(self) -> str:
+        return rows_sha256(self.market, np.arange(len(self.market)))
+
+    @cached_property
     def ledger(self) -> Ledger:
-        return Ledger(self.root / LEDGER)
+        return Ledger(self.root / LEDGER, weights_sha256(self.dense), self.market)
+
+    @cached_property
+    def code(self) -> Sources:
+        return sources(self.config, self.root)
+
+    @cached_property
+    def dense_onnx(self) -> Path:
+        """The dense model's ONNX file, which lasts as long as the job."""
+        folder = Path(tempfile.mkdtemp())
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        export_onnx(self.dense, self.samples(self.split.calibration).spread(EXPORT_EXAMPLES), folder / DENSE_MODEL)
+        return folder / DENSE_MODEL
 
     @cached_property
     def training_data(self) -> TrainingData:
@@ -105,5 +129,7 @@ class Job:
             return np.asarray(self.dense(torch.tensor(features)))
 
     def dense_outputs(self, rows: Rows, progress: Progress = silent) -> Floats:
-        stage = f"Running the dense model on {len(rows):,} rows"
-        return run_batched(self.run_dense, self.samples(rows), DENSE_BATCH, lambda done: progress(stage, done))
+        if (key := hashlib.sha256(np.ascontiguousarray(rows)).digest()) not in self._dense_outputs:
+            on_progress = partial(progress, f"Running the dense model on {len(rows):,} rows")
+            self._dense_outputs[key] = run_batched(self.run_dense, self.samples(rows), DENSE_BATCH, on_progress)
+        return self._dense_outputs[key]

@@ -40,7 +40,7 @@ def check_simulated(config: Config, market: Market) -> None:
 def check(config: Config, rules: Rules, dense: Model, samples: Samples, split: Split) -> Preflight:
     """`samples` are all those that have a whole window."""
     market = samples.market
-    notes = [check_recorded(dense, samples, rules), *split.notes]
+    notes = [check_recorded(dense, samples, rules)]
     if market.simulated:
         notes.insert(0, "The data is simulated, so this result says nothing about any real market.")
     refuse_leaks(market, rules.horizon)

@@ -14,13 +14,14 @@ from sparsegate.bench.matrix.mlps import write_mlp
 from sparsegate.bench.results import Results
 from sparsegate.engines.engine import Floats, Options
 from sparsegate.engines.errors import Unsupported
+from sparsegate.engines.spec import EngineSpec
 from sparsegate.engines.targets import MODULES, backend
 from sparsegate.exporter.compress.data import TrainingData
 from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.compress.settings import CompressSettings
 from sparsegate.exporter.compress.stages import compress
 from sparsegate.exporter.export.to_onnx import export_onnx
-from sparsegate.exporter.pipeline.building import trial_engine
+from sparsegate.exporter.pipeline.targets import trial_engine
 from sparsegate.exporter.progress import Progress
 from sparsegate.parity.data.market import Samples
 from sparsegate.parity.data.read import read_market
@@ -57,7 +58,7 @@ def run_matrix(
             options, engines = Options(sizes, samples.window, samples.features_first), {}
             for target in (target for target, reason in lacking.items() if not reason):
                 try:
-                    engines[target] = stack.enter_context(trial_engine(model, target, options))
+                    engines[target] = stack.enter_context(trial_engine(EngineSpec.of(model, options), target))
                 except Unsupported as error:
                     found.note(f"The {target} engine does not serve {case.name}: {error}")
             own = compare(

@@ -28,7 +28,7 @@ def build(
     recipe: RecipeName = None,
     targets: TargetNames = None,
     source: Annotated[Path | None, Option("--from", help="Build from this release's model.onnx.")] = None,
-    replace: Annotated[bool, Option("--replace", help="Release even with other features or fewer targets.")] = False,
+    replace: Annotated[bool, Option("--replace", help="Release even with other features, code or targets.")] = False,
 ) -> None:
     """Compress a model, build its engines, gate them, and release them if all pass."""
     with progress_bars() as progress:
@@ -48,7 +48,7 @@ def build(
         "bold green",
     )
     say(f"Serve it with: sparsegate.engines.load({str(out)!r})")
-    if "tensorrt" in result.verdict.skipped:
+    if result.finish_on_a_gpu:
         given = {"--config": config, "--data": data, "--from": out, "--out": out}
         words = [str(word) for option, value in given.items() if value for word in (option, value)]
         say("No TensorRT engine was released. To finish the job, run this on the GPU host:")

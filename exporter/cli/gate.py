@@ -28,7 +28,7 @@ def gate(
         from sparsegate.engines.release.store import outside_releases
         from sparsegate.exporter.job import Job
         from sparsegate.exporter.pipeline import regate
-        from sparsegate.exporter.pipeline.build import write_verdict
+        from sparsegate.exporter.pipeline.release import write_verdict
         from sparsegate.parity.report.junit import write_junit
         from sparsegate.parity.report.markdown import write_markdown
         from sparsegate.parity.report.terminal import show

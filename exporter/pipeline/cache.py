@@ -20,13 +20,20 @@ def digest(*parts: str | bytes | memoryview) -> str:
     ).hexdigest()[:32]
 
 
+def code_digest(package: Path, *patterns: str) -> str:
+    return digest(*(path.read_bytes() for pattern in patterns for path in sorted(package.glob(pattern))))
+
+
 class StageCache:
-    def __init__(self, store: Store) -> None:
-        self.store, self.root = store, store.root / ".cache"
+    def __init__(self, out: Path, name: str = ".cache", kept_seconds: float = KEPT_SECONDS) -> None:
+        self.store, self.root = Store(out), out / name
         self.root.mkdir(parents=True, exist_ok=True)
         for folder in self.root.iterdir():
-            if time.time() - folder.stat().st_mtime > KEPT_SECONDS:
+            if time.time() - folder.stat().st_mtime > kept_seconds:
                 shutil.rmtree(folder, ignore_errors=True)
+
+    def has(self, key: str) -> bool:
+        return _is_whole(self.root / key)
 
     def get(self, key: str, make: Callable[[Path], object]) -> Path:
         """The stage's folder. `make` fills an empty one unless a whole one is there."""

@@ -13,6 +13,7 @@ from sparsegate.engines.errors import Refused
 from sparsegate.engines.release import Release
 from sparsegate.engines.release.manifest import MODEL, VERDICT, sha256
 from sparsegate.engines.signature import signature
+from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.compress.result import Finding
 from sparsegate.exporter.job import Job
 from sparsegate.parity.data.splits import time_text
@@ -20,16 +21,31 @@ from sparsegate.parity.errors import BadInput
 from sparsegate.parity.records import STORED, CandidateRecord, LayerRecord, TimeRange, TrainingRecord
 from sparsegate.parity.verdict import Verdict
 
-RECORD = "making.json"
-DENSE = "none"  # the recipe of the dense model itself
+RECORD = "metadata.json"
+UNCOMPRESSED = "none"  # the recipe of the dense model itself
 # Kept inside the ONNX file, so that they hold when it is gated apart from its release.
 ROWS_KEY, FEATURES_KEY = "sparsegate.made_from", "sparsegate.features"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A recipe, with the settings that `auto` varies."""
+
+    recipe: Recipe | None = None  # None is the dense model
+    recovery: float = 1.0  # the share of the budget for recovery that is spent
+    tolerance: float = 1.0  # a multiple of `int8_tolerance`
+
+    @property
+    def prunes(self) -> bool:
+        return self.recipe is not None and self.recipe.prunes
 
 
 class Metadata(BaseModel):
     model_config = STORED
 
     recipe: str
+    variant: Variant | None = None  # where this sparsegate made it
+    device: str = ""  # of the host that compressed it, which sets the budget for recovery
     layers: list[LayerRecord] = []
     training: list[TrainingRecord] = []
     candidates: list[CandidateRecord] = []
@@ -50,7 +66,7 @@ class Metadata(BaseModel):
 @dataclass(frozen=True)
 class Candidate:
     model: Path
-    making: Metadata
+    metadata: Metadata
 
     @cached_property
     def sha256(self) -> str:
@@ -82,23 +98,27 @@ def stamp(model: Path, made_from: TimeRange, features: tuple[str, ...]) -> None:
     onnx.save(loaded, model)
 
 
-def check_fits(model: Path, job: Job) -> list[str]:
-    """Refuse a file that takes other features, or that was made from the gate's rows. Returns notes."""
+def check_fits(model: Path, job: Job) -> TimeRange | None:
+    """Refuse a file that takes other features. Returns the times of the rows that made it, if it records them."""
     shape, _ = signature(model)
     if shape != job.config.model.input_shape:
         raise BadInput(f"{model} takes {list(shape)}, but [model] input_shape is {list(job.config.model.input_shape)}")
     stamps = {entry.key: entry.value for entry in onnx.load(model, load_external_data=False).metadata_props}
     if not {ROWS_KEY, FEATURES_KEY} <= stamps.keys():
-        return ["This ONNX file does not say which rows made it, so it may have seen the gate rows."]
+        return None
     for place, (made, given) in enumerate(
         zip(json.loads(stamps[FEATURES_KEY]), job.market.feature_names, strict=False)
     ):
         if made != given:
             raise BadInput(f"{model} takes '{made}' as feature {place + 1}, but {job.market.source} gives '{given}'")
-    (first, last), (start, end) = json.loads(stamps[ROWS_KEY]), job.market.time_range(job.split.gate)
+    first, last = json.loads(stamps[ROWS_KEY])
+    return first, last
+
+
+def check_unseen(model: Path, made_from: TimeRange, judged: TimeRange) -> None:
+    (first, last), (start, end) = made_from, judged
     if first <= end and start <= last:
         raise Refused(
-            f"{model} was made from the rows of {time_text(first)} to {time_text(last)}, and the gate rows run from "
-            f"{time_text(start)} to {time_text(end)}. Gate it on later data."
+            f"{model} was made from the rows of {time_text(first)} to {time_text(last)}, and the rows to judge it on "
+            f"run from {time_text(start)} to {time_text(end)}. Gate it on later data."
         )
-    return []

@@ -3,44 +3,61 @@
 import shutil
 import tempfile
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 from sparsegate.engines.errors import BadRelease
 from sparsegate.engines.release import Release
+from sparsegate.engines.spec import EngineSpec
+from sparsegate.engines.targets import load
 from sparsegate.exporter.job import Job
-from sparsegate.exporter.pipeline.build import gate_folder
-from sparsegate.exporter.pipeline.building import build_engines, choose_targets
-from sparsegate.exporter.pipeline.candidate import Candidate, Metadata, check_fits
-from sparsegate.exporter.pipeline.gating import Gating, served_bytes
-from sparsegate.exporter.pipeline.workshop import export_dense
+from sparsegate.exporter.pipeline.candidate import Candidate, Metadata, check_fits, check_unseen
+from sparsegate.exporter.pipeline.gate import Gate
+from sparsegate.exporter.pipeline.targets import build_engines, choose_targets
 from sparsegate.exporter.progress import Progress, silent
+from sparsegate.exporter.user_sources import check_unchanged
+from sparsegate.parity.data import splits
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.verdict import Verdict
+
+UNSTAMPED = "This ONNX file does not say which rows made it, so it may have seen the gate rows."
 
 
 def gate(job: Job, candidate: Path, targets: Sequence[str] = (), progress: Progress = silent) -> Verdict:
     if not candidate.exists():
         raise BadInput(f"{candidate}: no such release or ONNX file")
+    if candidate.is_dir():
+        return _gate_release(job, Release.open(candidate), targets, progress)
+    split, chosen = _later_rows(job, candidate), choose_targets(targets)
     with tempfile.TemporaryDirectory() as scratch:
-        progress("Exporting the dense model", 0)
-        dense_model = export_dense(job, Path(scratch))
-        if candidate.is_dir():
-            return _gate_release(job, Release.open(candidate), targets, dense_model, progress)
-        notes, chosen = check_fits(candidate, job), choose_targets(targets)
         # A copy, so that the bytes that the ledger names are the bytes that run.
         copy = Candidate(shutil.copyfile(candidate, Path(scratch) / "candidate.onnx"), Metadata(recipe="unknown"))
-        build_engines(copy.model, Path(scratch), chosen, job.options, progress)
-        return gate_folder(job, copy, Path(scratch), chosen, dense_model, progress).conclude(chosen, notes)
+        spec = EngineSpec.of(copy.model, job.options)
+        build_engines(spec, Path(scratch), chosen, progress)
+        look = Gate(job, split, copy, spec, progress)
+        look.run(chosen, lambda target: load(target, spec, Path(scratch) / target))
+        return look.conclude(chosen, [])
 
 
-def _gate_release(job: Job, release: Release, asked: Sequence[str], dense_model: Path, progress: Progress) -> Verdict:
+def _gate_release(job: Job, release: Release, asked: Sequence[str], progress: Progress) -> Verdict:
     manifest, candidate = release.manifest, Candidate.of_release(release, job)
     if absent := [target for target in asked if target not in manifest.targets]:
         raise BadRelease(f"{release.folder} has no '{absent[0]}' engine. It has: {', '.join(manifest.targets)}")
-    notes, chosen = check_fits(release.model, job), choose_targets(asked, among=manifest.targets)
-    gating = Gating(job, candidate, progress)
-    for target in chosen.names:
-        gating.run(target, partial(release.engine, target), served_bytes(release.folder / target, release.model))
-    gating.time_dense(dense_model)
-    return gating.conclude(chosen, notes)
+    check_unchanged(release, job.config, job.root)
+    split, chosen = _later_rows(job, release.model), choose_targets(asked, among=manifest.targets)
+    look = Gate(job, split, candidate, manifest.spec(release.folder), progress)
+    look.run(chosen, release.engine)
+    return look.conclude(chosen, [])
+
+
+def _later_rows(job: Job, model: Path) -> splits.Split:
+    data, made_from = job.config.data, check_fits(model, job)
+    split = splits.after(job.market, data.window, data.horizon, data.trained_until, made_from and made_from[1])
+    if len(split.gate) < splits.FEWEST_IN_A_PART:
+        if made_from:
+            check_unseen(model, made_from, job.market.time_range(split.calibration))
+        raise BadInput(
+            f"{job.market.source}: only {len(split.gate)} rows are later than those that made {model} and the dense "
+            "model. Gate it on later data"
+        )
+    split.notes.extend([] if made_from else [UNSTAMPED])
+    return split

@@ -1,27 +1,29 @@
 """`auto`: the fastest candidate that passes on the selection rows. It never sees a gate row."""
 
-import copy
 import json
 import math
 import shutil
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from time import monotonic
 
 from sparsegate.engines.engine import Engine
 from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.release.manifest import MODEL, WEIGHTS
-from sparsegate.engines.timing import measure
+from sparsegate.engines.spec import EngineSpec
 from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.errors import NoEffect
-from sparsegate.exporter.pipeline.building import trial_engine
+from sparsegate.exporter.job import Job
 from sparsegate.exporter.pipeline.cache import digest
-from sparsegate.exporter.pipeline.candidate import DENSE, Candidate
-from sparsegate.exporter.pipeline.gating import timing_inputs
+from sparsegate.exporter.pipeline.candidate import Candidate, Variant
+from sparsegate.exporter.pipeline.compressor import Compressor
+from sparsegate.exporter.pipeline.evaluator import Evaluator, time_calls
 from sparsegate.exporter.pipeline.provenance import hardware
-from sparsegate.exporter.pipeline.workshop import Builder
-from sparsegate.parity.gate.judge import Judge, Judgement
-from sparsegate.parity.gate.paths import run_batched
+from sparsegate.exporter.pipeline.targets import trial_engine
+from sparsegate.exporter.pipeline.tiers import Tiering, envelope_of
+from sparsegate.exporter.user_sources import digests
+from sparsegate.parity.gate.results import Judgement
 from sparsegate.parity.records import CandidateRecord
 
 FRACTIONS = (0.25, 0.5, 0.75, 0.875, 0.9375)
@@ -41,35 +43,30 @@ class _OutOfTime(Exception):
 
 
 @dataclass(frozen=True)
-class Attempt:
-    recipe: Recipe | None = None  # None is the dense model
-    share: float = 0.0  # of the budget for recovery
-    tolerance: float = 1.0  # a multiple of `int8_tolerance`
-
-    def __str__(self) -> str:
-        effort = {0.0: "no recovery", 1.0: "recovered"}.get(self.share, "briefly recovered")
-        parts = [effort] * bool(self.recipe and self.recipe.prunes)
-        return ", ".join(
-            parts + ["more layers in INT8"] * (self.tolerance > 1) + ["fewer in INT8"] * (self.tolerance < 1)
-        )
-
-
-@dataclass(frozen=True)
 class Outcome:
-    attempt: Attempt
+    variant: Variant
     candidate: Candidate
     judgement: Judgement
     latency: float
     size: int
+    blocked_by: str = ""  # the audit or the stress that it fails, though it passes on the selection rows
+
+    @property
+    def status(self) -> str:
+        return "fail" if self.blocked_by else self.judgement.status
 
     @property
     def passes(self) -> bool:
-        return self.judgement.status == "pass"
+        return self.status == "pass"
 
     @property
     def note(self) -> str:
-        missed = ", ".join(check.name for check in self.judgement.checks if check.status != "pass")
-        return "; ".join(filter(None, [str(self.attempt), missed and f"short on {missed}"]))
+        variant = self.variant
+        effort = {0.0: "no recovery", 1.0: "recovered"}.get(variant.recovery, "briefly recovered")
+        int8 = "more layers in INT8" if variant.tolerance > 1 else "fewer in INT8"
+        missed = self.blocked_by or ", ".join(check.name for check in self.judgement.checks if check.status != "pass")
+        parts = [effort * variant.prunes, int8 * (variant.tolerance != 1), missed and f"short on {missed}"]
+        return "; ".join(filter(None, parts))
 
     @property
     def excess(self) -> float:
@@ -87,57 +84,50 @@ def best(outcomes: list[Outcome]) -> Outcome:
     return max((outcome for outcome in level if outcome.size <= smallest * 1.02), key=lambda o: o.judgement.agreement)
 
 
-def search(workshop: Builder, targets: list[str]) -> Candidate:
+def search(job: Job, compressor: Compressor, tiering: Tiering, targets: list[str]) -> Candidate:
     """The choice is a stage too: timings vary, and a rerun must not bring another file to the gate."""
-    job = workshop.job
-    market, rows = job.market, job.split.selection
-    quotes = (values[rows].data for values in (market.times, market.bid, market.ask, market.segment))
-    decisions = job.rules.decide(job.dense_outputs(job.split.calibration[-1024:])).data
-    key = digest(workshop.inputs, job.config.model_dump_json(), repr((targets, hardware())), decisions, *quotes)
+    rows, cache = job.split.selection, compressor.cache
+    settings = job.config.model_dump_json(), repr((digests(job.code), targets, hardware()))
+    key = digest(compressor.inputs.fingerprint, *settings, job.market.segment[rows].data)
 
     def run(folder: Path) -> None:
-        Search(workshop, targets).run(folder)
+        Search(job, compressor, tiering, targets).run(folder)
 
-    folder = workshop.cache.get(key, run)
-    entered = {trial.onnx_sha256 for trial in job.ledger.trials(market.time_range(rows))}
+    folder = cache.get(key, run)
+    entered = {trial.onnx_sha256 for trial in job.ledger.trials(job.market.time_range(rows))}
     if not entered.issuperset(json.loads((folder / TRIALS).read_bytes())):  # it was made under another ledger
         shutil.rmtree(folder)
-        folder = workshop.cache.get(key, run)
+        folder = cache.get(key, run)
     return Candidate.in_folder(folder)
 
 
 class Search:
-    def __init__(self, workshop: Builder, targets: list[str]) -> None:
-        self.workshop, self.job = workshop, workshop.job
-        job, rows = self.job, self.job.split.selection
+    def __init__(self, job: Job, compressor: Compressor, tiering: Tiering, targets: list[str]) -> None:
+        self.job, self.compressor, self.tiering = job, compressor, tiering
         self.deadline = monotonic() + 60 * job.config.build.search_minutes
-        self.hurried = copy.copy(workshop)
-        self.hurried.progress = self._keep_time
         self.batch = job.config.build.optimize_for.batch
-        self.inputs = timing_inputs(job, self.batch)
         # Whether there is enough evidence, and enough of an edge, is for the gate to say on its own rows.
         limits = job.rules.gate.model_copy(
             update={"min_rows": 0, "min_position_changes": 0, "min_deflated_sharpe": None}
         )
-        dense = job.dense_outputs(rows, workshop.progress)
-        self.judge = Judge(job.market, rows, dense, replace(job.rules, gate=limits), looks=SELECTION_LOOKS)
+        rules, audited = replace(job.rules, gate=limits), {"calibration rows": job.split.calibration}
+        self.evaluator = Evaluator(job, job.split.selection, rules, compressor.progress, audited, SELECTION_LOOKS)
         self.outcomes: list[Outcome] = []
         self.dropped: list[CandidateRecord] = []
         self.out_of_time = False
         self.target = self._fastest(targets)
 
     def run(self, folder: Path) -> None:
-        dense = self.workshop.dense()
-        try:
-            self.outcomes.append(self._assess(Attempt(), dense))
-        except Unsupported:
-            self.outcomes.append(Outcome(Attempt(), dense, self.judge.judge(self.judge.dense_outputs), math.inf, 2**62))
-        self._rescue(self._try(Attempt(Recipe())))
+        dense = self.compressor.make(Variant())
+        exact = self.evaluator.judge(self.job.dense_outputs(self.job.split.selection))
+        latency = self._time_alone(dense.model, self.target)
+        self.outcomes.append(Outcome(Variant(), dense, exact, latency, dense.model.stat().st_size))
+        self._rescue(self._try(Variant(Recipe(), recovery=0.0)))
         for outcome in sorted(self._screen(), key=lambda outcome: outcome.latency):
             if outcome.latency <= best(self.outcomes).latency * TIMING_NOISE and self._recover(outcome):
                 break
-        if (winner := best(self.outcomes)).attempt.recipe and winner.attempt.tolerance == 1:
-            self._try(replace(winner.attempt, tolerance=MORE_INT8))
+        if (winner := best(self.outcomes)).variant.recipe and winner.variant.tolerance == 1:
+            self._try(replace(winner.variant, tolerance=MORE_INT8))
         self._write(self._confirmed(), folder)
 
     def _confirmed(self) -> Outcome:
@@ -155,7 +145,7 @@ class Search:
         """Prune with no recovery, ever harder, until it is hopeless."""
 
         def hopeful(recipe: Recipe) -> list[Outcome]:
-            outcome = self._try(Attempt(recipe))
+            outcome = self._try(Variant(recipe, recovery=0.0))
             return [outcome] if outcome and outcome.excess <= HOPELESS_UNRECOVERED else []
 
         sparse, narrow = hopeful(Recipe(two_four=True)), list[Outcome]()
@@ -164,81 +154,85 @@ class Search:
                 break
             narrow += found
         # Both together only where each leaves room for the other.
-        roomy = [outcome.attempt.recipe for outcome in narrow if sparse and outcome.passes]
+        roomy = [outcome.variant.recipe for outcome in narrow if sparse and outcome.passes]
         both = [found for recipe in roomy[-2:] if recipe for found in hopeful(replace(recipe, two_four=True))]
         return sparse + narrow + both
 
     def _recover(self, outcome: Outcome) -> bool:
         if not outcome.passes:
-            screened = self._try(replace(outcome.attempt, share=SCREENING_SHARE))
+            screened = self._try(replace(outcome.variant, recovery=SCREENING_SHARE))
             if not screened or screened.excess > HOPELESS_SCREENED:
                 return False
         # Even if that gained nothing: a brief recovery has too few steps to help a model that starts close.
-        self._rescue(self._try(replace(outcome.attempt, share=1.0)))
-        return best(self.outcomes).attempt.recipe == outcome.attempt.recipe
+        self._rescue(self._try(replace(outcome.variant, recovery=1.0)))
+        return best(self.outcomes).variant.recipe == outcome.variant.recipe
 
     def _rescue(self, outcome: Outcome | None) -> None:
         """A near miss may pass with more layers in float."""
-        if outcome and not outcome.passes and (outcome.excess <= HOPELESS_SCREENED or not outcome.attempt.share):
-            self._try(replace(outcome.attempt, tolerance=FEWER_INT8))
+        if outcome and not outcome.passes and (outcome.excess <= HOPELESS_SCREENED or not outcome.variant.recovery):
+            self._try(replace(outcome.variant, tolerance=FEWER_INT8))
 
-    def _try(self, attempt: Attempt) -> Outcome | None:
-        assert attempt.recipe is not None
+    def _try(self, variant: Variant) -> Outcome | None:
         try:
-            candidate = self._make(attempt.recipe, attempt)
+            candidate = self._make(variant)
             if known := next((known for known in self.outcomes if known.candidate.sha256 == candidate.sha256), None):
-                return replace(known, attempt=attempt)
-            self.outcomes.append(self._assess(attempt, candidate))
+                return replace(known, variant=variant)
+            self.outcomes.append(self._assess(variant, candidate))
         except _OutOfTime:
             self.out_of_time = True
             return None
         except (NoEffect, Unsupported) as error:
-            self.dropped.append(CandidateRecord(str(attempt.recipe), status="skipped", note=str(error)))
+            self.dropped.append(CandidateRecord(str(variant.recipe), status="skipped", note=str(error)))
             return None
         return self.outcomes[-1]
 
-    def _make(self, recipe: Recipe, attempt: Attempt) -> Candidate:
-        settings = self.job.config.compress
-        settings = settings.model_copy(update={"int8_tolerance": settings.int8_tolerance * attempt.tolerance})
-        if not recipe.prunes:  # plain INT8 is tried however short the time
-            return self.workshop.make(recipe, settings, attempt.share)
+    def _make(self, variant: Variant) -> Candidate:
+        if not variant.prunes:  # plain INT8 is tried however short the time
+            return self.compressor.make(variant)
         if monotonic() > self.deadline:
             raise _OutOfTime
-        return self.hurried.make(recipe, settings, attempt.share)
+        return replace(self.compressor, progress=self._keep_time).make(variant)
 
     def _keep_time(self, stage: str, done: float) -> None:
         if monotonic() > self.deadline:
             raise _OutOfTime
-        self.workshop.progress(stage, done)
+        self.compressor.progress(stage, done)
 
-    def _assess(self, attempt: Attempt, candidate: Candidate) -> Outcome:
-        job, rows, recipe = self.job, self.job.split.selection, candidate.making.recipe
-        self.workshop.progress(f"{'dense' if recipe == DENSE else recipe}: Judging on the selection rows", 0)
-        with trial_engine(candidate.model, self.target, job.options) as engine:
+    def _assess(self, variant: Variant, candidate: Candidate) -> Outcome:
+        job, rows, recipe = self.job, self.job.split.selection, candidate.metadata.recipe
+        spec, blocked_by = self.tiering.spec(candidate), ""
+        with trial_engine(spec, self.target) as engine:
             latency = self._latency(engine)
-            outputs = run_batched(engine, job.samples(rows), 256) if attempt.recipe else self.judge.dense_outputs
-        judgement = self.judge.judge(outputs)
-        if attempt.recipe:
-            job.ledger.add_trial(candidate.sha256, recipe, job.market.time_range(rows), judgement)
-        layers = candidate.making.layers
+            judgement = self.evaluator.judge(
+                self.evaluator.run(engine, rows, f"{recipe}: Judging on the selection rows")
+            )
+            if judgement.status == "pass":
+                stress = self.evaluator.stressed(engine, envelope_of(spec.tiers))
+                failures = chain(
+                    (f"the stress, with {record.name}" for record in stress if record.status == "fail"),
+                    (f"the {audit.path}" for audit in self.evaluator.audit(engine) if audit.judgement.status == "fail"),
+                )
+                blocked_by = next(failures, "")
+        job.ledger.add_trial(candidate.sha256, recipe, job.market.time_range(rows), judgement)
+        layers = candidate.metadata.layers
         size = sum((layer.weights - layer.zeros) * (1 if layer.precision == "int8" else 4) for layer in layers)
-        return Outcome(attempt, candidate, judgement, latency, size or candidate.model.stat().st_size)
+        return Outcome(variant, candidate, judgement, latency, size or candidate.model.stat().st_size, blocked_by)
 
     def _latency(self, engine: Engine) -> float:
-        return measure({"engine": engine}, self.inputs, self.batch, TIMING_SECONDS)["engine"].p50
+        return time_calls(self.job, engine, self.batch, TIMING_SECONDS).p50
 
     def _fastest(self, targets: list[str]) -> str:
         if (named := self.job.config.build.optimize_for.target) in targets or len(targets) == 1:
             return named if named in targets else targets[0]
         try:
-            model = self._make(Recipe(), Attempt(Recipe())).model
+            model = self._make(Variant(Recipe(), recovery=0.0)).model
         except NoEffect:
-            model = self.workshop.dense_model
+            model = self.job.dense_onnx
         return min(targets, key=lambda target: self._time_alone(model, target))
 
     def _time_alone(self, model: Path, target: str) -> float:
         try:
-            with trial_engine(model, target, self.job.options) as engine:
+            with trial_engine(EngineSpec.of(model, self.job.options), target) as engine:
                 return self._latency(engine)
         except Unsupported:
             return math.inf
@@ -246,12 +240,12 @@ class Search:
     def _write(self, chosen: Outcome, folder: Path) -> None:
         records = [
             CandidateRecord(
-                outcome.candidate.making.recipe if outcome.attempt.recipe else "dense",
+                outcome.candidate.metadata.recipe if outcome.variant.recipe else "dense",
                 outcome.judgement.agreement,
                 outcome.judgement.agreement_low,
                 outcome.latency,
                 outcome.size,
-                outcome.judgement.status,
+                outcome.status,
                 outcome is chosen,
                 outcome.note,
             )
@@ -259,12 +253,12 @@ class Search:
             if math.isfinite(outcome.latency)
         ]
         notes = [f"auto timed {len(self.outcomes) - 1} candidates on {self.target} at batch {self.batch}."]
-        if not (chosen.attempt.recipe and chosen.attempt.recipe.prunes):
-            passed = any(o.passes and o.attempt.recipe and o.attempt.recipe.prunes for o in self.outcomes)
+        if not chosen.variant.prunes:
+            passed = any(outcome.passes and outcome.variant.prunes for outcome in self.outcomes)
             notes.append(
                 "No pruned model " + ("that passed was faster." if passed else "passed on the selection rows.")
             )
-        if not chosen.attempt.recipe:
+        if not chosen.variant.recipe:
             notes.append("No compressed model both passed and was faster than the dense one.")
         notes += [f"auto skipped {record.recipe}: {record.note}" for record in self.dropped]
         if self.out_of_time:
@@ -272,4 +266,5 @@ class Search:
         (folder / TRIALS).write_text(json.dumps([outcome.candidate.sha256 for outcome in self.outcomes[1:]]))
         for name in (MODEL, WEIGHTS):
             shutil.copyfile(chosen.candidate.model.with_name(name), folder / name)
-        chosen.candidate.making.model_copy(update={"candidates": records + self.dropped, "notes": notes}).write(folder)
+        found = {"variant": chosen.variant, "candidates": records + self.dropped, "notes": notes}
+        chosen.candidate.metadata.model_copy(update=found).write(folder)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pydantic import BaseModel
 
 from sparsegate.exporter.sweep.intervals import Interval
-from sparsegate.exporter.sweep.results import Answer, Comparison
+from sparsegate.exporter.sweep.results import Answer, PairedDifference
 
 SPARSE = "Is the signal sparse?"
 TRANSFER = "Do tickets transfer between regimes?"
@@ -94,9 +94,9 @@ def does_sparsity_regularise(seeds: Sequence[Arms]) -> Answer:
     else:
         words = f"Not usefully. The ticket's {gap} is narrower, but its held-out loss is not shown to be lower."
     comparisons = [
-        Comparison(name="dense: held-out − training", loss=Interval.of(dense)),
-        Comparison(name="ticket: held-out − training", loss=Interval.of(pruned)),
-        Comparison(name="ticket's gap − dense gap", loss=change),
+        PairedDifference(name="dense: held-out − training", loss=Interval.of(dense)),
+        PairedDifference(name="ticket: held-out − training", loss=Interval.of(pruned)),
+        PairedDifference(name="ticket's gap − dense gap", loss=change),
     ]
     return Answer(question=REGULARISES, answer=words, comparisons=comparisons)
 
@@ -109,10 +109,10 @@ def _learned(seeds: Sequence[Arms], networks: Sequence[str], guess: str) -> bool
     return any(_compare(seeds, network, guess).loss.sign < 0 for network in networks)
 
 
-def _compare(seeds: Sequence[Arms], first: str, second: str) -> Comparison:
+def _compare(seeds: Sequence[Arms], first: str, second: str) -> PairedDifference:
     ours, theirs = ([arms[name] for arms in seeds] for name in (first, second))
     hits = [[score.accuracy for score in scores if score.accuracy is not None] for scores in (ours, theirs)]
-    return Comparison(
+    return PairedDifference(
         name=f"{first} − {second}",
         loss=Interval.paired([score.loss for score in ours], [score.loss for score in theirs]),
         accuracy=Interval.paired(*hits) if hits[0] else None,

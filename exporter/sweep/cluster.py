@@ -9,8 +9,7 @@ from ray import cloudpickle
 from ray.exceptions import RayError, RayTaskError
 
 from sparsegate.engines.errors import HostLacks
-from sparsegate.exporter.sweep.fingerprint import own_code
-from sparsegate.exporter.sweep.store import Outcome, Trial
+from sparsegate.exporter.sweep.trial import Files, Trial, trial_code
 from sparsegate.parity.errors import BadInput
 
 Shared = TypeVar("Shared")
@@ -19,8 +18,8 @@ RETRIES = 3  # of a trial whose worker or node died
 
 def run_on_cluster(
     trials: Sequence[Trial[Shared]], shared: Shared, address: str, carry: Sequence[ModuleType]
-) -> Generator[tuple[Trial[Shared], Outcome], None, None]:
-    """Outcomes in the order in which they finish. A trial that fails does not stop the others, and is raised last."""
+) -> Generator[tuple[Trial[Shared], Files], None, None]:
+    """Each trial with its files, as it finishes. A trial that fails does not stop the others, and is raised last."""
     packed = _pack(shared, carry)
     try:
         connection = ray.init(address, log_to_driver=False, logging_level="ERROR")
@@ -29,7 +28,7 @@ def run_on_cluster(
     with connection:
         gpus = int(ray.cluster_resources().get("GPU", 0) >= 1)  # Ray hides the GPUs from a task that asks for none
         task = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=RETRIES)(_run)
-        sent, code = ray.put(packed), own_code()
+        sent, code = ray.put(packed), trial_code()
         running = {task.remote(trial, sent, code): trial for trial in trials}
         failure: Exception | None = None
         while running:
@@ -58,8 +57,8 @@ def _pack(shared: object, carry: Sequence[ModuleType]) -> bytes:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def _run(trial: Trial[Shared], packed: bytes, code: str) -> Outcome:
-    if own_code() != code:
+def _run(trial: Trial[Shared], packed: bytes, code: str) -> Files:
+    if trial_code() != code:
         raise HostLacks("a worker has another version of sparsegate than this host. Install the same one on every node")
     try:
         shared = cloudpickle.loads(packed)

@@ -14,10 +14,11 @@ from sparsegate.exporter.compress.lottery import Lottery, reinitialised, shuffle
 from sparsegate.exporter.compress.unstructured import EXAMPLES, retraining
 from sparsegate.exporter.sweep.answers import GUESS, Score
 from sparsegate.exporter.sweep.regimes import NAMES
-from sparsegate.exporter.sweep.store import Outcome
 from sparsegate.exporter.sweep.study import Study
+from sparsegate.exporter.sweep.trial import Files
 
 ARMS = TypeAdapter(dict[str, Score])
+SCORES = "scores.json"
 TRAINING_LOSS_ROWS = 20_000
 BATCH = 1024
 
@@ -29,15 +30,15 @@ class TicketTrial:
     seed: int
     rounds: int
 
-    def run(self, study: Study) -> Outcome:
-        training, held_out = study.labelled(study.calibration.samples.rows), study.labelled(study.selection)
+    def run(self, study: Study) -> Files:
+        training, held_out = study.labelled(study.inputs.calibration.samples.rows), study.labelled(study.selection)
         lottery = _lottery(study, training, self.seed)
-        with device_for(study.dense, training.spread(2)):
-            dense, start = lottery.train_dense(reinitialised(study.dense, self.seed))
+        with device_for(study.inputs.dense, training.spread(2)):
+            dense, start = lottery.train_dense(reinitialised(study.inputs.dense, self.seed))
             ticket = lottery.ticket(dense, start, self.rounds)
             chance = lottery.retrain(start, shuffled(ticket.masks, self.seed))
         arms = {"dense": dense, "ticket": ticket.model, "random mask": chance.model, GUESS: _Guess(dense, training)}
-        return _outcome({name: _score(model, training, held_out) for name, model in arms.items()})
+        return _files({name: _score(model, training, held_out) for name, model in arms.items()})
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,12 @@ class TransferTrial:
     seed: int
     rounds: int
 
-    def run(self, study: Study) -> Outcome:
-        with device_for(study.dense, study.calibration.spread(2)):
-            return _outcome(self._scores(study))
+    def run(self, study: Study) -> Files:
+        with device_for(study.inputs.dense, study.inputs.calibration.spread(2)):
+            return _files(self._scores(study))
 
     def _scores(self, study: Study) -> dict[str, Score]:
-        initial = reinitialised(study.dense, self.seed)
+        initial = reinitialised(study.inputs.dense, self.seed)
         lotteries = {name: _lottery(study, study.labelled(study.regimes[name].training), self.seed) for name in NAMES}
         starts, tickets, scores = {}, {}, dict[str, Score]()
         for name, lottery in lotteries.items():
@@ -65,7 +66,7 @@ class TransferTrial:
                 f"{source} ticket": lottery.retrain(starts[source], tickets[source].masks).model,
                 # The foreign ticket's start and layer sizes, so that only the choice of weights differs from it.
                 "random": lottery.retrain(starts[source], shuffled(tickets[source].masks, self.seed)).model,
-                GUESS: _Guess(study.dense, lottery.data),
+                GUESS: _Guess(study.inputs.dense, lottery.data),
             }
             scores |= {f"{arm} in {target}": _score(model, lottery.data, held_out) for arm, model in arms.items()}
         return scores
@@ -85,12 +86,12 @@ class _Guess(nn.Module):
 
 
 def _lottery(study: Study, data: TrainingData, seed: int) -> Lottery:
-    plan = replace(retraining(study.settings, from_scratch=True), seed=seed)
-    return Lottery(data, losses.supervised(study.dense, data.spread(EXAMPLES)), plan, study.settings)
+    plan = replace(retraining(study.inputs.settings, from_scratch=True), seed=seed)
+    return Lottery(data, losses.supervised(study.inputs.dense, data.spread(EXAMPLES)), plan, study.inputs.settings)
 
 
-def _outcome(scores: dict[str, Score]) -> Outcome:
-    return Outcome(ARMS.dump_json(scores).decode())
+def _files(scores: dict[str, Score]) -> Files:
+    return {SCORES: ARMS.dump_json(scores)}
 
 
 def _score(model: nn.Module, training: TrainingData, held_out: TrainingData) -> Score:

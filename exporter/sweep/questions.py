@@ -1,13 +1,14 @@
 """Which controls the data allows, their trials, and their answers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sparsegate.exporter.compress.unstructured import retraining
 from sparsegate.exporter.sweep import answers
-from sparsegate.exporter.sweep.controls import ARMS, TicketTrial, TransferTrial
+from sparsegate.exporter.sweep.controls import ARMS, SCORES, TicketTrial, TransferTrial
 from sparsegate.exporter.sweep.intervals import CONFIDENCE
 from sparsegate.exporter.sweep.regimes import NAMES
 from sparsegate.exporter.sweep.results import Answer
@@ -19,36 +20,39 @@ FEWEST_ROWS = 200  # with a label, to train on and to hold out
 
 class Questions:
     def __init__(self, study: Study, seeds: int, rounds: int) -> None:
-        self.study, self.seeds, self.left = study, seeds, (1 - study.settings.round_fraction) ** rounds
-        self.no_tickets = self._lacks("the data", study.calibration.samples.rows, study.selection)
+        self.study, self.seeds, self.left = study, seeds, (1 - study.inputs.settings.round_fraction) ** rounds
+        self.no_tickets = self._lacks("the data", study.inputs.calibration.samples.rows, study.selection)
         lacks = (
             self._lacks(f"the {name} regime", part.training, part.held_out) for name, part in study.regimes.items()
         )
         self.no_transfer = self.no_tickets or next(filter(None, lacks), "")
-        numbers = range(study.settings.seed, study.settings.seed + seeds)
+        numbers = range(study.inputs.settings.seed, study.inputs.settings.seed + seeds)
         self.tickets = [] if self.no_tickets else [TicketTrial(seed, rounds) for seed in numbers]
         self.transfers = [] if self.no_transfer else [TransferTrial(seed, rounds) for seed in numbers]
 
     def trials(self) -> list[TicketTrial | TransferTrial]:
         return [*self.tickets, *self.transfers]
 
-    def answers(self, outcomes: Mapping[Any, str]) -> list[Answer]:
+    def answers(self, folders: Mapping[Any, Path]) -> list[Answer]:
+        def scores(trials: Sequence[object]) -> list[dict[str, answers.Score]]:
+            return [ARMS.validate_json((folders[trial] / SCORES).read_bytes()) for trial in trials]
+
         if not self.seeds:
             return []
         if self.no_tickets:
             questions = (answers.SPARSE, answers.TRANSFER, answers.REGULARISES)
             return [answers.not_measured(question, self.no_tickets) for question in questions]
-        tickets = [ARMS.validate_json(outcomes[trial]) for trial in self.tickets]
+        tickets = scores(self.tickets)
         if self.no_transfer:
             transfer = answers.not_measured(answers.TRANSFER, self.no_transfer)
         else:
-            transfer = answers.do_tickets_transfer([ARMS.validate_json(outcomes[t]) for t in self.transfers], NAMES)
+            transfer = answers.do_tickets_transfer(scores(self.transfers), NAMES)
         return [answers.is_signal_sparse(tickets, self.left), transfer, answers.does_sparsity_regularise(tickets)]
 
     def notes(self) -> list[str]:
         if not self.tickets:
             return []
-        settings = self.study.settings
+        settings = self.study.inputs.settings
         notes = [
             f"The controls train from new random weights on the labels alone, {retraining(settings).samples:,} samples "
             f"a run, and rewind to step {settings.rewind_step}. Their {CONFIDENCE:.0%} intervals are over {self.seeds} "

@@ -40,7 +40,7 @@ class Point(BaseModel):
     latency: dict[int, Latency] = {}  # by batch size, and empty until the timing step has run
 
 
-class Comparison(BaseModel):
+class PairedDifference(BaseModel):
     """A difference between two arms of a control, paired by seed."""
 
     name: str
@@ -51,7 +51,7 @@ class Comparison(BaseModel):
 class Answer(BaseModel):
     question: str
     answer: str
-    comparisons: list[Comparison] = []
+    comparisons: list[PairedDifference] = []
 
 
 class Sweep(BaseModel):

@@ -1,29 +1,29 @@
 """A whole sweep: the trials, then the curve and the answers, then the timing step."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
-from sparsegate.engines.release.manifest import sha256
 from sparsegate.exporter.compress import stages
 from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.job import Job
-from sparsegate.exporter.pipeline.building import choose_targets
-from sparsegate.exporter.pipeline.cache import digest
+from sparsegate.exporter.pipeline.cache import StageCache, digest
+from sparsegate.exporter.pipeline.candidate import Candidate, Variant
+from sparsegate.exporter.pipeline.compressor import Compressor
 from sparsegate.exporter.pipeline.provenance import time_ranges
-from sparsegate.exporter.pipeline.workshop import export_dense
+from sparsegate.exporter.pipeline.targets import choose_targets
 from sparsegate.exporter.progress import Progress, silent
 from sparsegate.exporter.sweep import table
-from sparsegate.exporter.sweep.curve import Entry, judge_curve
-from sparsegate.exporter.sweep.fingerprint import user_modules
+from sparsegate.exporter.sweep.curve import judge_curve
 from sparsegate.exporter.sweep.plot import write_plot
-from sparsegate.exporter.sweep.points import Made, PointTrial
+from sparsegate.exporter.sweep.points import FAILURE, PointTrial
 from sparsegate.exporter.sweep.questions import Questions
 from sparsegate.exporter.sweep.results import DENSE, RESULTS, Sweep
 from sparsegate.exporter.sweep.runner import run_trials
 from sparsegate.exporter.sweep.settings import SweepSettings
-from sparsegate.exporter.sweep.store import Store
 from sparsegate.exporter.sweep.study import Study
 from sparsegate.exporter.sweep.timing import time_points
+from sparsegate.exporter.sweep.user_modules import user_modules
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.report.tables import ZEROS
 from sparsegate.parity.rules import LabelSettings, Rules
@@ -41,32 +41,25 @@ def run_sweep(
     # Pruning nothing still checks the model and the layers' names: such a fault is no one point's.
     stages.prune(job.dense, Recipe(), job.training_data, job.config.compress.model_copy(update={"int8": True}))
     rules = _with_labels(job.rules, job.market.labels is not None)
+    progress("Exporting the dense model", 0)
     study = Study.of(job, rules.labels_for(job.market))
     questions = Questions(study, settings.seeds, settings.rounds)
 
-    progress("Exporting the dense model", 0)
-    (out / "dense").mkdir(parents=True, exist_ok=True)
-    dense = export_dense(job, out / "dense")
-    store = Store(out / "trials", digest(study.fingerprint(), sha256(dense), job.config.model.model_dump_json()))
-    curve = [PointTrial(recipe) for recipe in settings.parsed()]
+    cache, curve = StageCache(out, "trials", math.inf), [PointTrial(recipe) for recipe in settings.parsed()]
+    fingerprint = digest(study.fingerprint(), job.config.model.model_dump_json())
     trials = [*curve, *questions.trials()]
-    outcomes = run_trials(trials, study, store, address, user_modules(job.dense), progress)
+    folders = run_trials(trials, study, cache, fingerprint, address, user_modules(job.dense), progress)
 
-    entries, notes = [Entry(DENSE, DENSE, dense, 0.0)], []
-    devices: dict[str, list[str]] = {}
+    candidates, notes = {DENSE: Compressor(study.inputs, cache, progress).make(Variant())}, []
     for trial in curve:
-        made = Made.model_validate_json(outcomes[trial])
-        if made.failure:
-            notes.append(f"{trial.recipe} has no point: {made.failure}")
+        if (failure := folders[trial] / FAILURE).exists():
+            notes.append(f"{trial.recipe} has no point: {failure.read_text('utf-8')}")
         else:
-            devices.setdefault(made.device, []).append(str(trial.recipe))
-            entries.append(
-                Entry(str(trial.recipe), _family(trial.recipe), store.model_path(repr(trial)), made.sparsity)
-            )
-    points, unjudged, definition = judge_curve(job, rules, entries, targets, out, progress)
+            candidates[str(trial.recipe)] = Candidate.in_folder(folders[trial])
+    points, unjudged, definition = judge_curve(job, rules, candidates, targets, out, progress)
     labels = f"Labels: {definition or 'none, so there is no accuracy'}." + f" {NO_LABELS}" * (rules is not job.rules)
-    notes = [_rows_note(job), labels, *_device_notes(devices), *notes, *unjudged, ZEROS, *questions.notes()]
-    return _written(Sweep(points=points, notes=notes, answers=questions.answers(outcomes)), out)
+    notes = [_rows_note(job), labels, *_device_notes(candidates), *notes, *unjudged, ZEROS, *questions.notes()]
+    return _written(Sweep(points=points, notes=notes, answers=questions.answers(folders)), out)
 
 
 def time_sweep(job: Job, out: Path, progress: Progress = silent, target: str | None = None) -> Sweep:
@@ -81,12 +74,8 @@ def _with_labels(rules: Rules, has_column: bool) -> Rules:
     return rules if has_column or rules.labels.from_prices else replace(rules, labels=LabelSettings(threshold=0))
 
 
-def _family(recipe: Recipe) -> str:
-    return str(recipe) if recipe.method is None else recipe.method + "+2:4" * recipe.two_four
-
-
 def _rows_note(job: Job) -> str:
-    first, last = time_ranges(job)["selection"]
+    first, last = time_ranges(job.market, job.split)["selection"]
     data = job.config.data
     return (
         f"Measured on the {len(job.split.selection):,} selection rows, {first} to {last}, with "
@@ -95,8 +84,11 @@ def _rows_note(job: Job) -> str:
     )
 
 
-def _device_notes(devices: dict[str, list[str]]) -> list[str]:
+def _device_notes(candidates: dict[str, Candidate]) -> list[str]:
     """A sweep may be resumed on another host, or on a cluster, and a GPU's budget for recovery is far larger."""
+    devices: dict[str, list[str]] = {}
+    for recipe, candidate in list(candidates.items())[1:]:
+        devices.setdefault(candidate.metadata.device, []).append(recipe)
     if len(devices) < 2:
         return [f"The points were compressed with the budgets for {device}." for device in devices]
     parts = "; ".join(f"{', '.join(recipes)} on {device}" for device, recipes in devices.items())

@@ -1,13 +1,16 @@
-"""Run the trials that the store lacks, in this process or on a Ray cluster."""
+"""Run the trials that the cache lacks, in this process or on a Ray cluster."""
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
 
 from sparsegate.engines.errors import HostLacks
+from sparsegate.exporter.pipeline.cache import StageCache, digest
 from sparsegate.exporter.progress import Progress, silent
-from sparsegate.exporter.sweep.store import Outcome, Store, Trial
+from sparsegate.exporter.sweep.trial import Files, Trial
 
 Shared = TypeVar("Shared")
 
@@ -15,22 +18,24 @@ Shared = TypeVar("Shared")
 def run_trials(
     trials: Sequence[Trial[Shared]],
     shared: Shared,
-    store: Store,
+    cache: StageCache,
+    fingerprint: str,
     address: str | None = None,
     carry: Sequence[ModuleType] = (),
     progress: Progress = silent,
-) -> dict[Trial[Shared], str]:
-    """Each trial's record. An outcome is stored as it arrives, so an interruption loses only the running trials.
+) -> dict[Trial[Shared], Path]:
+    """Each trial's folder. Its files are stored as they arrive, so an interruption loses only the running trials.
 
     `carry` names the modules that `shared` refers to and that a cluster's workers cannot import.
     """
-    records = {trial: kept.record for trial in trials if (kept := store.get(repr(trial)))}
-    missing = [trial for trial in trials if trial not in records]
+    keys = {trial: digest(fingerprint, repr(trial)) for trial in trials}
+    folders = {trial: cache.root / key for trial, key in keys.items() if cache.has(key)}
+    missing = [trial for trial in trials if trial not in folders]
     if not missing:
-        return records
+        return folders
     stage = f"Running {len(missing)} of {len(trials)} trials"
-    progress(stage, len(records) / len(trials))
-    outcomes: Generator[tuple[Trial[Shared], Outcome], None, None]
+    progress(stage, len(folders) / len(trials))
+    outcomes: Generator[tuple[Trial[Shared], Files], None, None]
     if address is None:
         outcomes = ((trial, trial.run(shared)) for trial in missing)
     else:
@@ -41,8 +46,12 @@ def run_trials(
 
         outcomes = run_on_cluster(missing, shared, address, carry)
     with closing(outcomes):
-        for trial, outcome in outcomes:
-            store.put(repr(trial), outcome)
-            records[trial] = outcome.record
-            progress(stage, len(records) / len(trials))
-    return records
+        for trial, files in outcomes:
+            folders[trial] = cache.get(keys[trial], partial(_write, files))
+            progress(stage, len(folders) / len(trials))
+    return folders
+
+
+def _write(files: Files, folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).write_bytes(content)

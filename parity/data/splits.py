@@ -16,6 +16,7 @@ SHARES = (0.60, 0.15, 0.25)  # of all rows, where `trained_until` cannot set the
 ROLLING_SELECTION_SHARE = 0.2
 FEWEST_TRAINED_ROWS = 1000
 FEWEST_IN_A_PART = 30  # one row for each of the gate's blocks
+MAY_HAVE_SEEN = "The config has no trained_until, so the dense model may have seen the gate rows."
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,19 @@ def complete_rows(market: Market, window: int) -> Rows:
 def split(market: Market, window: int, horizon: int, trained_until: datetime | None) -> Split:
     cutter = _Cutter(market, window, horizon)
     return cutter.cut((cutter.start, *cutter.inner_edges(trained_until), cutter.end))
+
+
+def after(market: Market, window: int, horizon: int, trained_until: datetime | None, made_until: int | None) -> Split:
+    """For a candidate that exists already: every row later than those that made it and its dense model is a gate row.
+
+    The earlier rows stand as the calibration rows, and may be none.
+    """
+    cutter = _Cutter(market, window, horizon)
+    known = [time for time in (made_until, trained_until and _nanoseconds(trained_until)) if time is not None]
+    edge = max(known, default=cutter.start)
+    later = market.times[cutter.rows] > edge
+    gate = purged(market, cutter.rows[later], edge, cutter.purge) if not later.all() else cutter.rows
+    return Split(cutter.rows[~later], cutter.rows[:0], gate, [*[MAY_HAVE_SEEN] * (not trained_until), *market.notes])
 
 
 def rolling(market: Market, window: int, horizon: int, trained_until: datetime | None, folds: int) -> list[Split]:
@@ -68,6 +82,11 @@ def time_text(nanoseconds: int) -> str:
     return (EPOCH + timedelta(microseconds=int(nanoseconds) // 1000)).isoformat().replace("+00:00", "Z")
 
 
+def _nanoseconds(moment: datetime) -> int:
+    """The last nanosecond of the microsecond, since a datetime holds none."""
+    return (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH) // timedelta(microseconds=1) * 1000 + 999
+
+
 def _time_at(times: NDArray[np.int64], share: float, default: int) -> int:
     """The time by which `share` of the sorted `times` have passed."""
     return int(times[max(round(share * len(times)) - 1, 0)]) if len(times) else default
@@ -91,13 +110,12 @@ class _Cutter:
         """The last times of the calibration rows and of the selection rows."""
         seen, chosen = (_time_at(self.times, sum(SHARES[:parts]), self.end) for parts in (1, 2))
         if trained_until is None:
-            self.notes.append("The config has no trained_until, so the dense model may have seen the gate rows.")
+            self.notes.append(MAY_HAVE_SEEN)
             return seen, chosen
-        moment = trained_until if trained_until.tzinfo else trained_until.replace(tzinfo=UTC)
-        until = (moment - EPOCH) // timedelta(microseconds=1) * 1000 + 999  # a datetime holds no nanoseconds
+        until = _nanoseconds(trained_until)
         if until >= self.end:
             raise BadInput(
-                f"{self.market.source}: no rows follow [data] trained_until ({moment.isoformat()}): the data ends at "
+                f"{self.market.source}: no rows follow [data] trained_until ({time_text(until)}): the data ends at "
                 f"{time_text(self.end)}. The gate needs rows that the dense model has not seen"
             )
         trained = int((self.times <= until).sum())

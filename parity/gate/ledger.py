@@ -1,39 +1,65 @@
 """The record, across runs, of every candidate tried and every look at the gate's rows."""
 
-import hashlib
-import os
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from pydantic import BaseModel, ValidationError
 
-from sparsegate.parity.errors import BadInput
+from sparsegate.parity.data.market import Market
+from sparsegate.parity.gate.ledger_file import LedgerFile
 from sparsegate.parity.gate.results import Judgement
-from sparsegate.parity.records import TimeRange, Trial
+from sparsegate.parity.records import EarlierLook, Status, TimeRange, Trial
 
-FORMAT = b"sparsegate ledger, version "
-HEADER = FORMAT + b"1\n"
-DIGEST_LENGTH = 16
+RECORDED_MIDS = 8
+SAME_PRICE = 1e-3  # relative: another feed of one instrument is this close, and another instrument is not
 
 
-class Look(BaseModel):
+class Look(BaseModel, frozen=True):
     onnx_sha256: str
     time_range: TimeRange
+    rule_sha256: str | None = None  # version 1 recorded neither
+    rows_sha256: str | None = None
+
+    def difference(self, other: "Look") -> str:
+        if self.onnx_sha256 != other.onnx_sha256:
+            return "another file"
+        same_rows = self.time_range == other.time_range and self.rows_sha256 in (None, other.rows_sha256)
+        return "another rule" if same_rows else "other rows"
+
+
+class Subject(BaseModel):
+    """The dense model and the instruments that an entry is about."""
+
+    model_sha256: str
+    symbols: tuple[str, ...]
+    mids: tuple[tuple[int, float], ...] = ()  # a few, with their times: they tell books with no symbol apart
 
 
 class Entry(BaseModel):
     at: datetime
+    subject: Subject | None = None  # without one, as in version 1, it counts for every model and symbol
     look: Look | None = None
+    status: Status | None = None  # of that look, in a second entry
     trial: Trial | None = None
 
 
-class Ledger:
-    """A text file that only grows. Each line starts with a digest of itself and the line before."""
+@dataclass(frozen=True)
+class Place:
+    number: int  # among the looks that count against one another
+    total: int  # how many those are by now
+    earlier: list[EarlierLook]
+    trials: list[Trial]  # all that were entered before, so that a repeated look deflates the Sharpe ratio as it did
 
-    def __init__(self, path: Path) -> None:
-        self.path = path.resolve()
+
+class Ledger:
+    """One dense model's view of the ledger, on one market. With neither, every entry counts."""
+
+    def __init__(self, path: Path, model_sha256: str = "", market: Market | None = None) -> None:
+        self._file, self._model, self._market = LedgerFile(path), model_sha256, market
+        self.path = self._file.path
 
     def add_trial(self, onnx_sha256: str, recipe: str, time_range: TimeRange, judgement: Judgement) -> None:
         """Trying the same file on the same rows again adds nothing."""
@@ -43,84 +69,111 @@ class Ledger:
             pnl = [float(f"{value:.4g}") for value in np.diff(details.series.net, prepend=0)]
         status, agreement = judgement.status, judgement.agreement
         trial = Trial(onnx_sha256, recipe, time_range, status, agreement, sharpe, seconds, tuple(pnl))
-        with self._lock():
+        with self._file.lock():
             if all(known.onnx_sha256 != onnx_sha256 for known in self.trials(time_range)):
-                self._append(Entry(at=datetime.now(UTC), trial=trial))
+                self._append(trial=trial)
 
-    def trials(self, time_range: TimeRange, before: Look | None = None) -> list[Trial]:
-        """The distinct files tried on rows that overlap `time_range`, oldest first.
+    def trials(self, time_range: TimeRange) -> list[Trial]:
+        """The distinct files, of any model, tried on rows that overlap `time_range`, oldest first."""
+        return _trials(self._entries(), time_range)
 
-        With `before`, only those entered before that look, so that repeating it deflates the Sharpe ratio as it did.
+    def look(self, look: Look, held_out: TimeRange | None = None) -> Place:
+        """Record that a file is about to meet some rows. Its trials are those on rows that overlap `held_out`.
+
+        Later entries never change a place, so a look that is repeated meets the bounds that it met before.
         """
-        first: dict[str, Trial] = {}
-        for entry in self._read()[1]:
-            if before and entry.look == before:
-                break
-            if entry.trial and _overlap(entry.trial.time_range, time_range):
-                first.setdefault(entry.trial.onnx_sha256, entry.trial)
-        return list(first.values())
+        with self._file.lock():
+            if all(entry.look != look for entry in self._own(self._entries())):
+                self._append(look=look)
+            entries = self._entries()
+        looks = _distinct_looks(self._own(entries))
+        before = entries[: entries.index(looks[look][0])]
+        earlier = [
+            EarlierLook(
+                f"{first.at:%Y-%m-%dT%H:%M:%SZ}", other.onnx_sha256, other.time_range, status, other.difference(look)
+            )
+            for other, (first, status) in _distinct_looks(self._own(before)).items()
+            if _counts(other, status, look)
+        ]
+        total = sum(other == look or _counts(other, status, look) for other, (_, status) in looks.items())
+        number = len(earlier) + 1
+        return Place(number, max(total, number), earlier, _trials(before, held_out or look.time_range))
 
-    def look(self, onnx_sha256: str, time_range: TimeRange) -> int:
-        """Record that this file is about to meet these rows, and return its place among the files that have.
+    def conclude(self, look: Look, status: Status) -> None:
+        """Record a look's verdict, unless it is the one that stands."""
+        with self._file.lock():
+            if _distinct_looks(self._own(self._entries()))[look][1] != status:
+                self._append(look=look, status=status)
 
-        Later entries never change a place, so a file that is gated again meets the bounds that it met before.
-        """
-        look = Look(onnx_sha256=onnx_sha256, time_range=time_range)
-        with self._lock():
-            if all(entry.look != look for entry in self._read()[1]):
-                self._append(Entry(at=datetime.now(UTC), look=look))
-            return self.gated(time_range).index(onnx_sha256) + 1
-
-    def gated(self, time_range: TimeRange) -> list[str]:
-        """The hashes of the distinct files gated on rows that overlap `time_range`, oldest first."""
-        looks = [entry.look for entry in self._read()[1] if entry.look]
-        return list(dict.fromkeys(look.onnx_sha256 for look in looks if _overlap(look.time_range, time_range)))
-
-    def _lock(self) -> FileLock:
-        if not os.access(self.path.parent, os.W_OK):
-            raise BadInput(f"{self.path}: every look at the gate's rows is recorded here. Make its folder writable")
-        return FileLock(self.path.with_name(f".{self.path.name}.lock"))
-
-    def _read(self) -> tuple[list[bytes], list[Entry]]:
-        if not self.path.exists():
-            return [HEADER], []
-        # Version control may have changed the line endings.
-        lines = self.path.read_bytes().replace(b"\r\n", b"\n").splitlines(keepends=True) or [b""]
-        if lines[0] != HEADER:
-            if lines[0].startswith(FORMAT) and lines[0].endswith(b"\n"):
-                raise BadInput(f"{self.path} is of a newer format than this sparsegate reads. Upgrade sparsegate")
-            raise self._damaged(1)
+    def _entries(self) -> list[Entry]:
+        """Those about this market's instruments."""
         entries = []
-        for index, line in enumerate(lines[1:]):
-            body = line[DIGEST_LENGTH + 1 : -1]
-            if line != _line(lines[index], body):
-                raise self._damaged(index + 2)
+        for line, body in enumerate(self._file.read(), 2):
             try:
                 entries.append(Entry.model_validate_json(body))
             except ValidationError as error:
-                raise self._damaged(index + 2) from error
-        return lines, entries
+                raise self._file.damaged(line) from error
+        market = self._market
+        return [entry for entry in entries if not (entry.subject and market) or _shares(entry.subject, market)]
 
-    def _append(self, entry: Entry) -> None:
-        # The file is replaced whole, so a kill or a full disk cannot tear it, and a torn line always means damage.
-        lines = self._read()[0]
-        lines.append(_line(lines[-1], entry.model_dump_json(exclude_none=True).encode()))
-        draft = self.path.with_name(f".{self.path.name}.new")
-        with draft.open("wb") as file:
-            file.writelines(lines)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.path)
+    def _own(self, entries: list[Entry]) -> list[Entry]:
+        return [entry for entry in entries if not entry.subject or entry.subject.model_sha256 == self._model]
 
-    def _damaged(self, line: int) -> BadInput:
-        return BadInput(
-            f"{self.path}, line {line}: the ledger is damaged or was edited, so the gate cannot tell how often its "
-            "rows were used. Restore it from version control or a backup. Start a new one only with new data"
-        )
+    def _append(self, **fields: Any) -> None:
+        entry = Entry(at=datetime.now(UTC), subject=self._market and _subject(self._model, self._market), **fields)
+        self._file.append(entry.model_dump_json(exclude_none=True).encode())
 
 
-def _line(previous: bytes, body: bytes) -> bytes:
-    return hashlib.sha256(previous + body).hexdigest()[:DIGEST_LENGTH].encode() + b" " + body + b"\n"
+def _counts(other: Look, status: Status | None, look: Look) -> bool:
+    """A file that passed may be watched on each new day. One that did not is being given another chance."""
+    return _overlap(other.time_range, look.time_range) or (other.onnx_sha256 == look.onnx_sha256 and status != "pass")
+
+
+def _distinct_looks(entries: list[Entry]) -> dict[Look, tuple[Entry, Status | None]]:
+    """Each look's first entry and latest verdict, oldest first."""
+    looks: dict[Look, tuple[Entry, Status | None]] = {}
+    for entry in entries:
+        if look := entry.look:
+            # The first look that repeats one of version 1 takes its place.
+            unnamed = Look(onnx_sha256=look.onnx_sha256, time_range=look.time_range)
+            first, status = looks.get(look) or looks.pop(unnamed, (entry, None))
+            looks[look] = first, entry.status or status
+        elif (trial := entry.trial) and not entry.subject:  # version 1 kept a look's verdict in its trial
+            gated = Look(onnx_sha256=trial.onnx_sha256, time_range=trial.time_range)
+            if gated in looks:
+                looks[gated] = looks[gated][0], trial.status
+    order = {id(entry): index for index, entry in enumerate(entries)}
+    return dict(sorted(looks.items(), key=lambda item: order[id(item[1][0])]))
+
+
+def _trials(entries: list[Entry], time_range: TimeRange) -> list[Trial]:
+    first: dict[str, Trial] = {}
+    for entry in entries:
+        if entry.trial and _overlap(entry.trial.time_range, time_range):
+            first.setdefault(entry.trial.onnx_sha256, entry.trial)
+    return list(first.values())
+
+
+def _subject(model_sha256: str, market: Market) -> Subject:
+    rows = np.linspace(0, len(market) - 1, RECORDED_MIDS * (len(market.symbols) == 1)).astype(np.int64)
+    mids = zip(market.times[rows].tolist(), _mids(market, market.times[rows]).tolist(), strict=True)
+    return Subject(model_sha256=model_sha256, symbols=market.symbols, mids=tuple(mids))
+
+
+def _shares(subject: Subject, market: Market) -> bool:
+    """Whether the two may have an instrument in common."""
+    if all(subject.symbols) and all(market.symbols):
+        return not {name.upper() for name in subject.symbols}.isdisjoint(name.upper() for name in market.symbols)
+    both = [(time, mid) for time, mid in subject.mids if market.times[0] <= time <= market.times[-1]]
+    if not both or len(market.symbols) > 1:
+        return True
+    times, mids = zip(*both, strict=True)
+    return bool(np.isclose(_mids(market, np.array(times)), mids, rtol=SAME_PRICE).mean() >= 0.5)
+
+
+def _mids(market: Market, times: Any) -> Any:
+    rows = market.times.searchsorted(times, "right") - 1
+    return (market.bid[rows] + market.ask[rows]) / 2
 
 
 def _overlap(first: TimeRange, second: TimeRange) -> bool:

@@ -116,18 +116,18 @@ class LocalChecks:
         by_row = errors.max(1)
         row = int(by_row.argmax())
         # The error as a multiple of what that many rows are allowed, the error, and the rows.
-        worst = by_row[row] / _allowance(1), float(by_row[row]), self._orders[0], slice(row, row + 1)
+        worst = by_row[row] / allowance(1), float(by_row[row]), self._orders[0], slice(row, row + 1)
         for order in self._orders:
             before = order.totals(by_row)
             for starts, stops in order.windows():
                 mean = (before[stops] - before[starts]) / (stops - starts)
-                excess = mean / _allowance(stops - starts)
+                excess = mean / allowance(stops - starts)
                 if excess[at := excess.argmax()] > worst[0]:
                     worst = excess[at], mean[at], order, slice(starts[at], stops[at])
         _, error, order, where = worst
         chosen = order.indices[where]
         detail = f"output {errors[chosen].mean(0).argmax()}, {self._describe(order, where)}"
-        limit = self.limits.output_error * float(_allowance(len(chosen)))
+        limit = self.limits.output_error * float(allowance(len(chosen)))
         return check(LOCAL_OUTPUTS, "max_output_error", "error", error, "at most", limit, detail=detail)
 
     def _describe(self, order: _Order, where: slice) -> str:
@@ -214,7 +214,7 @@ def _divergence(share: Any, expected: Any) -> Any:
     return special.rel_entr(share, expected) + special.rel_entr(1 - share, 1 - expected)
 
 
-def _allowance(rows: Any) -> Any:
+def allowance(rows: Any) -> Any:
     return LOCAL_ERROR * (1 + FEW_ROWS / np.sqrt(rows))
 
 

@@ -21,7 +21,7 @@ from sparsegate.engines.release import Release
 from sparsegate.exporter import api
 from sparsegate.exporter.compress import stages
 from sparsegate.exporter.demo import DemoModel
-from sparsegate.exporter.pipeline import build as pipeline
+from sparsegate.exporter.pipeline import release
 from sparsegate.parity.verdict import Verdict
 
 CPU = ("--target", "cpu", "--replace")
@@ -107,12 +107,12 @@ def test_a_rerun_resumes_and_a_changed_input_does_not(project, monkeypatch):
 
 
 def test_a_file_changed_between_gate_and_release_is_refused(project, monkeypatch):
-    def tamper(verdict, folder, write=pipeline.write_verdict):
+    def tamper(verdict, folder, write=release.write_verdict):
         engine_file = next((folder / "cpu").iterdir())
         engine_file.write_bytes(engine_file.read_bytes() + b"\0")
         write(verdict, folder)
 
-    monkeypatch.setattr(pipeline, "write_verdict", tamper)
+    monkeypatch.setattr(release, "write_verdict", tamper)
     before, ran = project.current, project.build(*CPU)
     assert (ran.code, project.current) == (1, before)
     assert "changed between the gate and the release" in ran.text

@@ -3,11 +3,12 @@ from types import SimpleNamespace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparsegate.exporter.pipeline.search import Attempt, Outcome, best
+from sparsegate.exporter.pipeline.candidate import Variant
+from sparsegate.exporter.pipeline.search import Outcome, best
 
 
 def outcome(latency, size, status="pass", agreement=0.97):
-    return Outcome(Attempt(), None, SimpleNamespace(status=status, agreement=agreement), latency, size)
+    return Outcome(Variant(), None, SimpleNamespace(status=status, agreement=agreement), latency, size)
 
 
 DENSE = outcome(100, 4000, agreement=1.0)

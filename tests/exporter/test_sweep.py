@@ -14,6 +14,7 @@ from small_job import run
 
 from sparsegate.exporter.compress import device
 from sparsegate.exporter.job import Job
+from sparsegate.exporter.pipeline import compressor
 from sparsegate.exporter.sweep import answers, controls, points, timing
 from sparsegate.exporter.sweep.questions import Questions
 from sparsegate.exporter.sweep.results import Sweep
@@ -82,7 +83,8 @@ def test_trials_enter_the_ledger_and_the_gate_rows_stay_unseen(swept):
     job, found = Job.open(swept / "ckpt.pt"), Sweep.read(swept / "sweep")
     selection, gate = (job.market.time_range(rows) for rows in (job.split.selection, job.split.gate))
     assert [trial.onnx_sha256 for trial in job.ledger.trials(selection)] == [p.sha256 for p in found.points[1:]]
-    assert job.ledger.trials(gate) == job.ledger.gated(gate) == []
+    assert job.ledger.trials(gate) == []
+    assert '"look"' not in job.ledger.path.read_text()
     assert study_of(swept).market.times.max() == selection[1] < gate[0]
 
 
@@ -121,15 +123,15 @@ def test_no_trial_is_reused_after_a_change_to(change, folder):
 
 
 def test_the_timing_step_resumes_and_refuses_a_changed_file(folder, monkeypatch):
-    measure, calls = timing.measure, []
+    measure, calls = timing.time_calls, []
 
-    def interrupted_once(runners, inputs, batch, seconds):
+    def interrupted_once(job, engine, batch, seconds):
         calls.append(batch)
         if len(calls) == 3:
             raise KeyboardInterrupt
-        return measure(runners, inputs, batch, 0.01)
+        return measure(job, engine, batch, 0.01)
 
-    monkeypatch.setattr(timing, "measure", interrupted_once)
+    monkeypatch.setattr(timing, "time_calls", interrupted_once)
     assert sweep(folder, "--step", "timing").code != 0
     ran = sweep(folder, "--step", "timing")
     assert (ran.code, calls) == (0, [1, 256, 1, 1, 256, 1, 256])
@@ -157,18 +159,21 @@ def test_a_ticket_beats_a_random_mask_where_one_feature_holds_the_signal(swept):
     study = study_of(swept)
     labels = np.digitize(study.market.features[:, 5], np.quantile(study.market.features[:, 5], [1 / 3, 2 / 3]))
     keys = {"retrain_samples": 4000, "retrain_rate": 0.02, "round_fraction": 0.7}
-    study = replace(study, labels=labels.astype(float), settings=study.settings.model_copy(update=keys))
+    settings = study.inputs.settings.model_copy(update=keys)
+    study = replace(study, labels=labels.astype(float), inputs=replace(study.inputs, settings=settings))
     questions = Questions(study, 4, 2)
-    scores = [controls.ARMS.validate_json(trial.run(study).record) for trial in questions.tickets]
+    scores = [controls.ARMS.validate_json(trial.run(study)[controls.SCORES]) for trial in questions.tickets]
     assert all(arms["ticket"].loss < arms["random mask"].loss for arms in scores)
     assert all(arms["ticket"].accuracy > 0.8 for arms in scores)
 
 
 def test_the_constant_guess_scores_as_the_training_labels_frequencies_do(swept):
     study = study_of(swept)
-    training, held_out = (study.labelled(rows).labels for rows in (study.calibration.samples.rows, study.selection))
+    training, held_out = (
+        study.labelled(rows).labels for rows in (study.inputs.calibration.samples.rows, study.selection)
+    )
     shares = np.bincount(training.astype(int)) / len(training)
-    guess = controls.ARMS.validate_json(controls.TicketTrial(0, 1).run(study).record)[answers.GUESS]
+    guess = controls.ARMS.validate_json(controls.TicketTrial(0, 1).run(study)[controls.SCORES])[answers.GUESS]
     assert guess.loss == pytest.approx(-np.log(shares[held_out.astype(int)]).mean(), abs=1e-3)
     assert guess.accuracy == pytest.approx((held_out == shares.argmax()).mean())
 
@@ -179,10 +184,11 @@ def test_the_controls_train_on_the_cpu_a_model_that_fails_on_the_gpu(swept, tria
         def forward(self, x):
             return super().forward(x - torch.zeros(32))
 
+    study = study_of(swept)
     monkeypatch.setattr(device, "accelerator", lambda: "meta")
     with pytest.warns(UserWarning, match="on the CPU"):
-        outcome = trial(0, 1).run(replace(study_of(swept), dense=Pinned(32, 3).eval()))
-    assert all(np.isfinite(score.loss) for score in controls.ARMS.validate_json(outcome.record).values())
+        outcome = trial(0, 1).run(replace(study, inputs=replace(study.inputs, dense=Pinned(32, 3).eval())))
+    assert all(np.isfinite(score.loss) for score in controls.ARMS.validate_json(outcome[controls.SCORES]).values())
 
 
 def test_a_misspelt_layer_stops_the_sweep(folder):
@@ -194,7 +200,7 @@ def test_a_misspelt_layer_stops_the_sweep(folder):
 @pytest.mark.slow
 def test_points_from_two_kinds_of_device_are_called_incomparable(folder, monkeypatch):
     assert "not comparable" not in (folder / "sweep/sweep.md").read_text()
-    monkeypatch.setattr(points, "accelerator", lambda: "other")
+    monkeypatch.setattr(compressor, "accelerator", lambda: "other")
     ran = sweep(folder, "--recipe", RECIPES[0], "--recipe", "int8", "--seeds", 0, "--step", "trials")
     assert "The points are not comparable" in ran.text
     assert "int8 on other" in ran.text

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from sparsegate.engines.errors import HostLacks
+from sparsegate.exporter.pipeline.cache import StageCache
 from sparsegate.exporter.sweep import answers
 from sparsegate.exporter.sweep.intervals import Interval
 from sparsegate.exporter.sweep.regimes import NAMES, Regime, apart, regimes
 from sparsegate.exporter.sweep.runner import run_trials
-from sparsegate.exporter.sweep.store import Outcome, Store
 from sparsegate.parity.data.market import Market
 
 
@@ -129,33 +129,33 @@ class Square:
         if ran == ["stop", 0, 1]:
             raise KeyboardInterrupt
         ran.append(self.number)
-        return Outcome(str(self.number**2), b"model")
+        return {"square": str(self.number**2).encode(), "model": b"model"}
 
 
 def test_only_unfinished_damaged_or_changed_trials_run_again(tmp_path):
-    trials, store = [Square(number) for number in range(5)], Store(tmp_path, "inputs")
+    trials, cache, folders = [Square(number) for number in range(5)], StageCache(tmp_path), []
 
-    def rerun(store):
+    def rerun(fingerprint):
         ran = []
-        assert run_trials(trials, ran, store) == {trial: str(trial.number**2) for trial in trials}
+        found = run_trials(trials, ran, cache, fingerprint)
+        folders[:] = [found[trial] for trial in trials]
+        assert [int((folder / "square").read_text()) for folder in folders] == [0, 1, 4, 9, 16]
         return ran
 
     with pytest.raises(KeyboardInterrupt):
-        run_trials(trials, ["stop"], store)
-    assert rerun(store) == [2, 3, 4]
-    assert rerun(store) == []
-    models = [store.model_path(repr(trial)) for trial in trials]
-    records = [model.with_suffix(".json") for model in models]
-    models[0].write_bytes(b"mod")
-    models[1].unlink()
-    records[2].write_bytes(records[2].read_bytes()[:20])
-    records[3].write_text(records[3].read_text().replace('"9"', '"10"'))
-    assert rerun(store) == [0, 1, 2, 3]
-    assert rerun(Store(tmp_path, "other inputs")) == [0, 1, 2, 3, 4]
+        run_trials(trials, ["stop"], cache, "inputs")
+    assert rerun("inputs") == [2, 3, 4]
+    assert rerun("inputs") == []
+    (folders[0] / "model").write_bytes(b"mod")
+    (folders[1] / "model").unlink()
+    (folders[2] / "stage.json").write_text("{")
+    (folders[3] / "square").write_text("10")
+    assert rerun("inputs") == [0, 1, 2, 3]
+    assert rerun("other inputs") == [0, 1, 2, 3, 4]
 
 
 def test_without_ray_the_message_names_its_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.delitem(sys.modules, "sparsegate.exporter.sweep.cluster", raising=False)
     with pytest.raises(HostLacks, match="'ray' extra"):
-        run_trials([Square(1)], [], Store(tmp_path, "inputs"), address="never reached")
+        run_trials([Square(1)], [], StageCache(tmp_path), "inputs", address="never reached")

@@ -1,4 +1,4 @@
-"""The code that a trial's outcome depends on: ours, and the user's."""
+"""The user's own code behind a model, which a cluster's workers cannot import."""
 
 import sys
 import sysconfig
@@ -6,23 +6,6 @@ from pathlib import Path
 from types import ModuleType
 
 from torch import nn
-
-from sparsegate import exporter
-from sparsegate.exporter.pipeline.cache import digest
-
-_TRIAL_CODE = (
-    "compress/**/*.py",
-    "export/*.py",
-    "models/*.py",
-    "sweep/controls.py",
-    "sweep/points.py",
-    "sweep/study.py",
-)
-
-
-def own_code() -> str:
-    package = Path(exporter.__file__).parent
-    return digest(*(path.read_bytes() for pattern in _TRIAL_CODE for path in sorted(package.glob(pattern))))
 
 
 def user_modules(model: nn.Module) -> list[ModuleType]:

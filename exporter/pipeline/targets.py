@@ -4,13 +4,14 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sparsegate.engines.cuda import gpu
-from sparsegate.engines.engine import Engine, Options
+from sparsegate.engines.engine import Engine
 from sparsegate.engines.errors import HostLacks, Unsupported
-from sparsegate.engines.targets import MODULES, backend
+from sparsegate.engines.spec import EngineSpec
+from sparsegate.engines.targets import MODULES, backend, build, load
 from sparsegate.exporter.progress import Progress
 
 
@@ -42,13 +43,13 @@ def choose_targets(asked: Sequence[str], preferred: str | None = None, among: Se
     return targets
 
 
-def build_engines(model: Path, folder: Path, targets: Targets, options: Options, progress: Progress) -> None:
+def build_engines(spec: EngineSpec, folder: Path, targets: Targets, progress: Progress) -> None:
     """One folder for each target. Those that cannot serve the model move to `targets.skipped`."""
     for target in list(targets.names):
         progress(f"Building the {target} engine", 0)
         (folder / target).mkdir()
         try:
-            backend(target).build(model, folder / target, options)
+            build(target, spec, folder / target)
         except Unsupported as error:
             if target in targets.required:
                 raise Unsupported(f"the '{target}' target cannot serve this model: {error}") from error
@@ -59,24 +60,26 @@ def build_engines(model: Path, folder: Path, targets: Targets, options: Options,
 
 
 @contextmanager
-def trial_engine(model: Path, target: str, options: Options) -> Iterator[Engine]:
+def trial_engine(spec: EngineSpec, target: str) -> Iterator[Engine]:
     """An engine that is never released."""
+    spec = replace(spec, this_host_only=True)
     with tempfile.TemporaryDirectory() as folder:
-        backend(target).build(model, Path(folder), options)
-        with backend(target).load(model, Path(folder), options) as engine:
+        build(target, spec, Path(folder))
+        with load(target, spec, Path(folder)) as engine:
             yield engine
 
 
-def tensorrt_check(model: Path, options: Options) -> str:
-    """What TensorRT's builder says of the graph, on a host that cannot run the plan."""
+def tensorrt_check(spec: EngineSpec) -> tuple[bool, str]:
+    """On a host that cannot run a plan: whether a GPU host may build one, and what TensorRT's builder says."""
     from sparsegate.engines.gpu.tensorrt import build_check
 
     try:
-        return build_check(model, options)
+        first, *_ = [build_check(tier.model, spec.options) for tier in spec.tiers]
+        return True, first
     except Unsupported as error:
-        return f"TensorRT's builder REJECTED this graph, so a GPU host will not build it either: {error}"
+        return False, f"TensorRT's builder REJECTED this graph, so a GPU host will not build it either: {error}"
     except HostLacks as error:
-        return f"TensorRT's build check did not run: {error}"
+        return True, f"TensorRT's build check did not run: {error}"
 
 
 def _list(reasons: dict[str, str]) -> str:

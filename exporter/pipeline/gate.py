@@ -1,0 +1,172 @@
+"""One look at the gate rows: every engine through every path, and the verdict."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sparsegate.engines.baseline import dense_baseline
+from sparsegate.engines.engine import Engine
+from sparsegate.engines.errors import BadRelease, HostLacks
+from sparsegate.engines.release import probe
+from sparsegate.engines.spec import EngineSpec
+from sparsegate.exporter.job import Job
+from sparsegate.exporter.pipeline import provenance
+from sparsegate.exporter.pipeline.cache import digest
+from sparsegate.exporter.pipeline.candidate import UNCOMPRESSED, Candidate
+from sparsegate.exporter.pipeline.evaluator import Evaluator, paths_of, time_calls
+from sparsegate.exporter.pipeline.targets import Targets
+from sparsegate.exporter.pipeline.tiers import envelope_of, recorded_samples, tier_records, within
+from sparsegate.exporter.progress import Progress
+from sparsegate.exporter.user_sources import digests
+from sparsegate.parity.data.market import Floats, Rows
+from sparsegate.parity.data.splits import FEWEST_IN_A_PART, Split
+from sparsegate.parity.gate.audit import Audit
+from sparsegate.parity.gate.judge import broken
+from sparsegate.parity.gate.ledger import Look
+from sparsegate.parity.records import LatencyRecord, StressRecord
+from sparsegate.parity.verdict import PathResult, Verdict, conclude
+
+TIMING_SECONDS = 0.5
+PROBE_ROWS, WINDOW_PROBE_ROWS = 128, 32  # a window costs far more to replay than a row
+MANY_HANDED_OVER = 0.01  # of the gate rows: beyond it they set the p99, and could dilute the main tier's errors
+
+
+class Gate:
+    """The look is entered in the ledger before any of its rows is seen."""
+
+    def __init__(self, job: Job, split: Split, candidate: Candidate, spec: EngineSpec, progress: Progress) -> None:
+        self.job, self.split, self.candidate, self.spec, self.progress = job, split, candidate, spec, progress
+        self.look = look_at(job, candidate, split.gate)
+        held_out = job.market.time_range(np.concatenate([job.split.selection, split.gate]))
+        self.place = job.ledger.look(self.look, held_out)
+        parts = {"calibration rows": split.calibration, "selection rows": split.selection}
+        audited = parts if len(split.selection) else {"earlier rows": split.calibration}
+        self.evaluator = Evaluator(job, split.gate, job.rules, progress, audited, self.place.number, self.place.trials)
+        self.proven = envelope_of(spec.tiers)
+        self.tiers = tier_records(job, spec.tiers, self.evaluator.all_rows, split.gate)
+        count = PROBE_ROWS if job.options.window == 1 else WINDOW_PROBE_ROWS
+        self.probe_inputs = recorded_samples(job, split.gate, self.evaluator.stress, spec.tiers, count)
+        self.time_ranges = provenance.time_ranges(job.market, split) | candidate.metadata.time_ranges
+        self.paths, self.audits, self.stress = list[PathResult](), list[PathResult](), list[StressRecord]()
+        self.latency, self.notes = list[LatencyRecord](), list[str]()
+        self.engine_layers: dict[str, list[dict[str, Any]]] = {}
+        self.replays: dict[str, dict[str, Floats]] = {}
+
+    def run(self, targets: Targets, load: Callable[[str], Engine]) -> None:
+        """`load` opens a target's engine from its files."""
+        dense = self.job.dense_onnx
+        for target in targets.names:
+            self._run(target, load, self.candidate.model.stat().st_size)
+        self.latency[:0] = self._time("fp32 (onnxruntime)", dense_baseline(dense), dense.stat().st_size, baseline=True)
+
+    def conclude(self, targets: Targets, notes: list[str], **fields: Any) -> Verdict:
+        job, metadata = self.job, self.candidate.metadata
+        if metadata.recipe == UNCOMPRESSED:
+            notes = [*notes, "This is the dense fp32 model itself: neither pruned nor quantized."]
+        if (share := 1 - self.tiers[0].gate_share) > MANY_HANDED_OVER:
+            notes = [
+                *notes,
+                f"{share:.1%} of the gate rows lie beyond the proven range, where the dense tier answers at the dense "
+                "model's speed. Build on data that includes rows like them.",
+            ]
+        verdict = conclude(
+            self.paths,
+            job.rules,
+            notes=[*job.notes, *self.split.notes, *metadata.notes, *notes, *dict.fromkeys(self.notes)],
+            recipe=metadata.recipe,
+            looks=self.place.number,
+            files_gated=self.place.total,
+            earlier=self.place.earlier,
+            audits=self.audits,
+            stress=self.stress,
+            tiers=self.tiers,
+            skipped=targets.skipped,
+            layers=metadata.layers,
+            engine_layers=self.engine_layers,
+            latency=self.latency,
+            candidates=metadata.candidates,
+            training=metadata.training,
+            counts=job.market.counts,
+            provenance={
+                "title": f"{job.name}, recipe {metadata.recipe}" + ", on simulated data" * job.market.simulated,
+                "data": Path(job.market.source).name,
+                "data sha256": job.data_sha256,
+                "checkpoint sha256": job.checkpoint_sha256,
+                "model.onnx sha256": self.candidate.sha256,
+                "identity": self.spec.identity,
+                **{f"{kind} code sha256": found for kind, found in digests(job.code).items()},
+                "rows": self.time_ranges,
+                "hardware": provenance.hardware(),
+                "libraries": provenance.libraries(),
+            },
+            **fields,
+        )
+        job.ledger.conclude(self.look, verdict.status)
+        if verdict.worst:
+            job.ledger.add_trial(self.candidate.sha256, metadata.recipe, self.look.time_range, verdict.worst.judgement)
+        return verdict
+
+    def _run(self, target: str, load: Callable[[str], Engine], size: int) -> None:
+        """An engine that raises fails the gate."""
+        evaluator, samples, path = self.evaluator, self.job.samples(self.split.gate), "load"
+        try:
+            with load(target) as engine:
+                for path, run in paths_of(engine, engine.path_sizes()).items():
+                    outputs = run(samples, partial(self.progress, f"Gating {target}, {path}"))
+                    self.paths.append(PathResult(target=target, path=path, judgement=evaluator.judge(outputs)))
+                path = "audit"
+                self.audits += [*evaluator.audit(engine), *self._audit_main_tier(target, outputs)]
+                path = "stress"
+                self.stress += evaluator.stressed(engine, self.proven)
+                path = "replay"
+                self._record(engine)
+                self.latency += self._time(target, engine, size)
+        except Exception as error:
+            if isinstance(error, HostLacks | BadRelease | MemoryError) or getattr(error, "errno", None):
+                raise  # the host's fault, which says nothing about the engine
+            self._fail(target, path, f"The engine raised {type(error).__name__}: {error}.")
+
+    def _audit_main_tier(self, target: str, outputs: Floats) -> list[PathResult]:
+        job, gate = self.job, self.split.gate
+        if not self.proven or 1 - self.tiers[0].gate_share <= MANY_HANDED_OVER:
+            return []
+        answered = np.isin(gate, within(job, self.proven, gate))
+        if answered.sum() < FEWEST_IN_A_PART:
+            return []
+        audit = Audit(job.market, gate[answered], job.dense_outputs(gate)[answered], job.rules)
+        return [PathResult(target=target, path="gate rows of the main tier", judgement=audit.judge(outputs[answered]))]
+
+    def _record(self, engine: Engine) -> None:
+        target = engine.target
+        self.engine_layers[target] = [asdict(layer) for layer in engine.layers()]
+        if target == "cpu" and engine.options.window > 1 and (reason := engine.stream().reason):
+            self.notes.append(f"engine.stream() recomputes whole windows: {reason}.")
+        self.replays[target] = replayed = probe.replay(engine, self.probe_inputs, large=True)
+        again = probe.replay(engine, self.probe_inputs, large=False)
+        if found := probe.difference(again[probe.SINGLE], replayed[probe.SINGLE]):
+            self._fail(target, "replay", f"The engine does not repeat its own answers: {found}.")
+
+    def _fail(self, target: str, path: str, reason: str) -> None:
+        self.paths.append(PathResult(target=target, path=path, judgement=broken(reason)))
+
+    def _time(self, name: str, run: Callable[..., Any], size: int, baseline: bool = False) -> list[LatencyRecord]:
+        self.progress(f"Timing {name}", 0)
+        batches = sorted({1, self.job.config.build.optimize_for.batch})
+        timings = {batch: time_calls(self.job, run, batch, TIMING_SECONDS) for batch in batches}
+        return [LatencyRecord(name, batch, size, t.p50, t.p95, t.p99, baseline) for batch, t in timings.items()]
+
+
+def look_at(job: Job, candidate: Candidate, rows: Rows) -> Look:
+    """The limits are left out: loosening one is named in the verdict, and shows nothing new of the rows."""
+    market, code = job.market, digests(job.code)
+    rule = job.config.decision.model_dump_json(exclude={"function"}, exclude_defaults=True), code.get("rule", "")
+    return Look(
+        onnx_sha256=candidate.sha256,
+        time_range=market.time_range(rows),
+        rule_sha256=digest(*rule, job.config.costs.model_dump_json(exclude_defaults=True)),
+        rows_sha256=digest(repr(market.symbols), market.times[rows].data, code.get("features", "")),
+    )

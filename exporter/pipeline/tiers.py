@@ -1,0 +1,83 @@
+"""Put a candidate in front of the dense model, with the range in which it is shown to be right."""
+
+from dataclasses import asdict
+
+import numpy as np
+
+from sparsegate.engines.onnx_runtime import CPU, OnnxRuntime
+from sparsegate.engines.spec import DecisionRule, EngineSpec
+from sparsegate.engines.tiers import DENSE, MAIN, ProvenRange, Tier
+from sparsegate.exporter.job import Job
+from sparsegate.exporter.pipeline.candidate import UNCOMPRESSED, Candidate
+from sparsegate.parity.data.market import Floats, Rows
+from sparsegate.parity.data.splits import Split
+from sparsegate.parity.gate.envelope import Envelope
+from sparsegate.parity.gate.stress import Stress
+from sparsegate.parity.records import TierRecord
+
+SELF_TEST_ROWS, SELF_TEST_WINDOWS = 32, 8
+OUTLYING_SHARE = 1 / 16
+
+
+class Tiering:
+    """Ranges come from a split's calibration and selection rows. No gate row plays a part."""
+
+    def __init__(self, job: Job, split: Split) -> None:
+        self.job, self.split = job, split
+        self.stress = Stress(job.samples(np.union1d(split.calibration, split.selection)), job.run_dense, job.rules)
+
+    def spec(self, candidate: Candidate) -> EngineSpec:
+        job = self.job
+        tiers: tuple[Tier, ...] = (Tier(MAIN, candidate.model),)
+        if candidate.metadata.recipe != UNCOMPRESSED:
+            proven = self.stress.proven_range(OnnxRuntime(candidate.model, CPU, job.options))
+            tiers = Tier(MAIN, candidate.model, _stored(proven)), Tier(DENSE, job.dense_onnx)
+        count = SELF_TEST_ROWS if job.options.window == 1 else SELF_TEST_WINDOWS
+        self_test = recorded_samples(job, self.split.selection, self.stress, tiers, count)
+        return EngineSpec(tiers, job.options, job.market.feature_names, _rule(job), self_test)
+
+
+def envelope_of(tiers: tuple[Tier, ...]) -> Envelope | None:
+    """The range beyond which the dense tier answers."""
+    if len(tiers) < 2 or not (proven := tiers[-2].proven_range):
+        return None
+    bounds = {name: np.array(values, np.float32) for name, values in asdict(proven).items() if name != "radius"}
+    return Envelope(**bounds, radius=proven.radius)
+
+
+def recorded_samples(job: Job, rows: Rows, stress: Stress, tiers: tuple[Tier, ...], count: int) -> Floats:
+    """To replay on another host: the nearest ties, as many spread over the rows, and a few that are handed over."""
+    margin = job.rules.margin(job.dense_outputs(rows))
+    spread = np.linspace(0, len(rows) - 1, count // 2).astype(np.int64)
+    samples = job.samples(rows)[np.union1d(np.argsort(margin, kind="stable")[: count // 2], spread)]
+    if not (proven := envelope_of(tiers)):
+        return samples
+    return np.concatenate([samples, stress.beyond(proven).samples[: max(round(OUTLYING_SHARE * count), 1)]])
+
+
+def within(job: Job, proven: Envelope, rows: Rows) -> Rows:
+    return rows[proven.window_reach(job.market.features, rows, job.options.window) <= 1]
+
+
+def tier_records(job: Job, tiers: tuple[Tier, ...], rows: Rows, gate: Rows) -> list[TierRecord]:
+    if not (proven := envelope_of(tiers)):
+        return [TierRecord(MAIN, 1.0, 1.0)]
+    answered = within(job, proven, rows)
+    share, gate_share = len(answered) / len(rows), float(np.isin(gate, answered).mean())
+    reach = np.maximum(proven.high - proven.center, proven.center - proven.low) * proven.inverse_scale
+    main = TierRecord(MAIN, share, gate_share, proven.radius, float(reach.max()))
+    return [main, TierRecord(DENSE, 1 - share, 1 - gate_share)]
+
+
+def _stored(envelope: Envelope) -> ProvenRange:
+    bounds = {name: tuple(values.tolist()) for name, values in asdict(envelope).items() if name != "radius"}
+    return ProvenRange(**bounds, radius=float(np.float32(envelope.radius)))
+
+
+def _rule(job: Job) -> DecisionRule | None:
+    rule = job.config.decision
+    if rule.function:
+        return None
+    needed = rule.min_confidence
+    each = (needed,) * len(rule.positions or ()) if isinstance(needed, float | int) else needed
+    return DecisionRule(rule.positions, rule.outputs, each, rule.entry, rule.exit, rule.score_output)

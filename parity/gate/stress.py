@@ -1,0 +1,184 @@
+"""Real samples, scaled and shifted outwards: how far a model stays right, and whether an engine is right beyond."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import special
+
+from sparsegate.parity.data.market import Floats, Samples
+from sparsegate.parity.gate.envelope import Envelope
+from sparsegate.parity.gate.local import allowance
+from sparsegate.parity.gate.output_error import OutputError
+from sparsegate.parity.gate.paths import CHUNK_ROWS, Model, run_batched
+from sparsegate.parity.records import StressRecord
+from sparsegate.parity.rules import Rules
+
+MOVES = ALL_SCALED, SOME_SCALED, SOME_SHIFTED, ONE_SHIFTED = (
+    "all features scaled",
+    "some features scaled",
+    "some features shifted",
+    "one feature shifted",
+)
+SIZES = (3, 10, 50)  # factors for a scaling, and standard deviations for a shift
+WIDENINGS = (1.1, 1.25, 1.5, 2, 3, 4, 6, 8)  # of the real rows' envelope
+# A range holds this share of the real samples whatever the stress shows, not counting those far beyond the rest.
+COVERED, FAR_BEYOND = 0.999, 2
+SAMPLES, WINDOW_SAMPLES = 512, 96  # for each move
+OUTSIDE_SAMPLES = 32
+CHANCE = 1e-4  # that one case refuses an engine which is just at its limit
+
+
+@dataclass(frozen=True)
+class Case:
+    """Samples with the dense model's outputs."""
+
+    name: str
+    samples: Samples
+    dense_outputs: Floats
+
+
+class Stress:
+    def __init__(self, real: Samples, dense: Model, rules: Rules) -> None:
+        self.real, self.dense, self.rules = real, dense, rules
+        self.envelope = Envelope.of(real.market.features, real.rows)
+        self._usual_outputs = dense(real.spread(SAMPLES if real.window == 1 else WINDOW_SAMPLES))
+        self.at_edge = cache(self._at_edge)
+
+    def proven_range(self, model: Model) -> Envelope:
+        """The real rows' envelope, widened for as long as `model` passes at its edge and on the real rows out there."""
+        real = self.real
+        reach = self.envelope.window_reach(real.market.features, real.rows, real.window)
+        proven = max(float(np.quantile(np.append(reach[reach <= FAR_BEYOND], 1), COVERED, method="higher")), 1)
+        for factor in (factor for factor in WIDENINGS if factor > proven):
+            beyond = self._case("real rows", replace(real, rows=real.rows[(reach > proven) & (reach <= factor)]))
+            cases = [*[beyond] * bool(len(beyond.samples)), *self.at_edge(factor)]
+            if not all(self._passes(model, case) for case in cases):
+                break
+            proven = factor
+        return self.envelope.widened(proven)
+
+    def cases(self, proven: Envelope) -> list[Case]:
+        """Other samples than those that set the range, within it, at its edge and far beyond."""
+        random, cases = np.random.default_rng(1), []
+        for move in MOVES:
+            windows, direction = self._draw(move, random)
+            cases.append(self._moved(f"{move} to the range's edge", _to_edge(windows, direction, proven)))
+            for size in SIZES:
+                scaled = move in (ALL_SCALED, SOME_SCALED)
+                name = f"{move} × {size}" if scaled else f"{move} by {size} σ"
+                cases.append(self._moved(name, windows + np.float32(size - scaled) * direction))
+        return [case for case in cases if len(case.samples)]
+
+    def beyond(self, proven: Envelope) -> Case:
+        """Samples just outside the range."""
+        windows, direction = (part[:OUTSIDE_SAMPLES] for part in self._draw(ONE_SHIFTED, np.random.default_rng(2)))
+        return self._moved("beyond the range", _to_edge(windows, direction, proven.widened(1.25)))
+
+    def judge(self, target: str, case: Case, outputs: Floats, proven: Envelope, hands_over: bool) -> StressRecord:
+        """An engine with no dense tier is refused only for rows within `proven`, and reported beyond it."""
+        market, limits = case.samples.market, self.rules.gate
+        inside = proven.window_reach(market.features, case.samples.rows, case.samples.window) <= 1
+        (wrong, errors), reason = self._compare(case, outputs), ""
+        for where, rows in [("within", inside), *[("beyond", ~inside)] * hands_over]:
+            missed, count = int(wrong[rows].sum()), int(rows.sum())
+            these = f"On {target}, with {case.name}, the {count:,} rows {where} the range"
+            if missed and special.bdtrc(missed - 1, count, 1 - limits.min_stretch_agreement) < CHANCE:
+                reason = (
+                    f"{these} match {1 - missed / count:.1%} of the dense model's decisions, and "
+                    f"min_stretch_agreement is {limits.min_stretch_agreement:.0%}."
+                )
+            elif count and (mean := errors[rows].mean(0)).max() > (most := limits.output_error * allowance(count)):
+                reason = (
+                    f"{these} have an error of {mean.max():.3g} in output {mean.argmax()}, "
+                    f"and max_output_error allows them {most:.3g}."
+                )
+        handed_over = float(1 - inside.mean()) * hands_over
+        status = "fail" if reason else "pass"
+        return StressRecord(target, case.name, len(wrong), float(1 - wrong.mean()), handed_over, status, reason)
+
+    def _at_edge(self, factor: float) -> list[Case]:
+        random, edge = np.random.default_rng([0, round(100 * factor)]), self.envelope.widened(factor)
+        return [self._moved(move, _to_edge(*self._draw(move, random), edge)) for move in MOVES]
+
+    def _passes(self, model: Model, case: Case) -> bool:
+        if not len(case.samples):
+            return False
+        wrong, errors = self._compare(case, run_batched(model, case.samples, min(CHUNK_ROWS, len(case.samples))))
+        limits = self.rules.gate
+        return bool(1 - wrong.mean() >= limits.min_agreement and errors.mean(0).max() <= limits.output_error)
+
+    def _compare(self, case: Case, outputs: Floats) -> tuple[NDArray[np.bool_], Floats]:
+        """Which decisions differ, and the error of each output."""
+        unusable = ~np.isfinite(outputs).all(1)
+        usable = np.where(unusable[:, None], case.dense_outputs, outputs)
+        wrong = unusable | (self.rules.decide(usable) != self.rules.decide(case.dense_outputs))
+        return wrong, self._errors(case, outputs)
+
+    def _errors(self, case: Case, outputs: Floats) -> Floats:
+        # Among usual outputs, so that one that saturates out here keeps its scale.
+        usual = self._usual_outputs[np.isfinite(self._usual_outputs).all(1)]
+        scaled = OutputError(np.concatenate([case.dense_outputs, usual]), self.rules)
+        return scaled.of(np.concatenate([outputs, usual]))[: len(outputs)]
+
+    def _draw(self, move: str, random: np.random.Generator) -> tuple[Floats, Floats]:
+        """Windows as (sample, row, feature), and the direction in which each is to move."""
+        real, width = self.real, len(self.envelope.center)
+        count = SAMPLES if real.window == 1 else WINDOW_SAMPLES
+        windows = real.market.features[random.choice(real.rows, (count, 1)) + np.arange(1 - real.window, 1)]
+        ranks = random.random((count, 1, width)).argsort(-1)
+        moved = {ALL_SCALED: width, ONE_SHIFTED: 1}.get(move, random.integers(1, max(width, 2), (count, 1, 1)))
+        if move in (ALL_SCALED, SOME_SCALED):
+            return windows, (windows - self.envelope.center) * (ranks < moved)
+        signs = random.choice(np.array([-1, 1], np.float32), (count, 1, 1))
+        return windows, signs * self.envelope.scale * (ranks < moved)
+
+    def _moved(self, name: str, windows: Floats) -> Case:
+        count, window, width = windows.shape
+        segment = np.arange(count, dtype=np.int32).repeat(window)
+        prices = np.zeros(len(segment))
+        market = replace(
+            self.real.market,
+            times=np.arange(len(segment)),
+            bid=prices,
+            ask=prices,
+            features=windows.reshape(-1, width),
+            segment=segment,
+            symbol=np.zeros_like(segment),
+        )
+        return self._case(name, replace(self.real, market=market, rows=np.arange(1, count + 1) * window - 1))
+
+    def _case(self, name: str, samples: Samples) -> Case:
+        """Without the samples that lie outside the dense model's own domain."""
+        outputs = run_batched(self._dense_or_nan, samples, min(CHUNK_ROWS, max(len(samples), 1)))
+        usable = np.isfinite(outputs).all(1)
+        return Case(name, replace(samples, rows=samples.rows[usable]), outputs[usable])
+
+    def _dense_or_nan(self, samples: Floats) -> Floats:
+        try:
+            return self.dense(samples)
+        except MemoryError:
+            raise
+        except Exception:  # the user's model may refuse a made-up sample in any way, as an embedding does
+            if len(samples) == 1:
+                return np.full_like(self._usual_outputs[:1], np.nan)
+        return np.concatenate([self._dense_or_nan(sample[None]) for sample in samples])
+
+
+def _to_edge(windows: Floats, direction: Floats, envelope: Envelope) -> Floats:
+    """Each window as far along its direction as the envelope allows."""
+
+    def moved(exponent: Floats) -> Floats:
+        return np.asarray(windows + np.exp2(exponent)[:, None, None] * direction)
+
+    return moved(_bisect(lambda exponent: envelope.reach(moved(exponent)).max(1) < 0.999, len(windows)))
+
+
+def _bisect(holds: Callable[[Floats], NDArray[np.bool_]], count: int) -> Floats:
+    """The largest number from −16 to 16 for which each condition holds, to within 1/64."""
+    found = np.full(count, -16, np.float32)
+    for step in 16 / 2 ** np.arange(11, dtype=np.float32):
+        found += step * holds(found + step)
+    return found
