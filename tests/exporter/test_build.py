@@ -147,8 +147,8 @@ def test_fewer_targets_or_other_features_need_replace(project):
     assert project.gate(project.out).code == 2
 
 
-def test_another_class_order_needs_replace(project):
-    project.config.write_text(project.config.read_text().replace("[-1, 0, 1]", "[1, 0, -1]"))
+def test_other_positions_need_replace(project):
+    project.config.write_text(project.config.read_text().replace("[-1, 0, 1]", "[0, 0, 1]"))
     ran = project.build()
     assert ran.code == 1
     assert "meaning of the outputs" in ran.text
@@ -221,7 +221,7 @@ def test_a_live_module_and_a_dataframe_with_walk_forward(project, tmp_path):
     result = api.build(model, pd.read_parquet(project.book), config, tmp_path / "live", recipe="int8", root=tmp_path)
     assert result.released
     assert model.training
-    first, second = (fold.judgement for fold in result.verdict.walk_forward)
+    first, second = (fold.judgement for fold in result.verdict.walk_forward if fold.target == "cpu")
     assert first.time_range[1] < second.time_range[0]
     assert min(first.agreement, second.agreement) > 0.95
 
