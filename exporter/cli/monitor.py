@@ -58,9 +58,7 @@ def _show(report: "DriftReport") -> None:
     say(f"{report.source}: {report.rows:,} rows, from {report.time_range[0]} to {report.time_range[1]}")
     console.print(table)
     if report.live and report.live.matched_rows:
-        say(
-            f"{report.live.source}: {report.live.matched_rows:,} of {report.live.rows:,} rows are in the book"
-        )
+        say(f"{report.live.source}: {report.live.matched_rows:,} of {report.live.rows:,} rows are in the book")
     for line in [*(f"{kind.capitalize()}: {count:,}" for kind, count in report.counts.items()), *report.notes]:
         say(line)
     for alert in report.alerts:
