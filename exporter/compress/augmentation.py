@@ -14,15 +14,14 @@ from torch import Tensor
 
 from sparsegate.exporter.compress.data import TrainingData
 from sparsegate.exporter.compress.device import best_device
-from sparsegate.exporter.compress.regimes import RARE_SHARE
+from sparsegate.exporter.compress.regimes import RARE_SHARE, USUAL_RADIUS
 from sparsegate.parity.data.market import Floats, Rows, Samples
 
 BLEND = 0.5  # the largest share of the other row
 SHIFT = 0.5  # the largest share of the difference between two more rows
 JITTER = 1.0  # the largest noise, relative to each feature's usual change from one row to the next
-OUTWARD_SHARE = 0.03  # of the augmented samples
+OUTWARD_SHARE = 0.01  # of the augmented samples
 LARGEST_FACTOR = 6.0
-LEAST_RADIUS = 2.0  # how far out samples are scaled where the data itself goes less far
 MOST_REAL = 4096  # rows behind one batch: fetching more would keep a GPU waiting
 
 Draw = Callable[[int, np.random.Generator], Rows]
@@ -61,7 +60,7 @@ class Augmenter:
         factor = torch.from_numpy(random.uniform(1, LARGEST_FACTOR, each)).float()
         scaled = (real - self._center) / self._scale * factor.where(chosen[:, self._feature], 1)
         radius = scaled.flatten(1).square().mean(dim=1).sqrt().view(each)
-        moved = self._center + self._scale * scaled * (max(self.regimes.radius, LEAST_RADIUS) / radius).clamp(max=1)
+        moved = self._center + self._scale * scaled * (max(self.regimes.radius, USUAL_RADIUS) / radius).clamp(max=1)
         return moved.clamp_(self._low, self._high).to(best_device())
 
     def furthest(self, count: int, size: int, random: np.random.Generator) -> Iterator[Tensor]:

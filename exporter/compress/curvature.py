@@ -28,7 +28,7 @@ COPYING = 500  # what moving each of those floats costs, counted in a matrix pro
 class Curvature:
     inputs: Covariance = field(default_factory=lambda: Covariance(widest=WIDEST))
     gradients: Covariance = field(default_factory=lambda: Covariance(widest=WIDEST))
-    examples: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # some input rows, with their gradients
+    examples: list[Tensor] = field(default_factory=list)  # some input rows
 
 
 def batch_size(layers: list[Layer]) -> int:
@@ -74,6 +74,5 @@ def measure(
                 kept = torch.arange(len(inputs))
                 if len(kept) > kept_rows:
                     kept = torch.multinomial(effect.cpu(), kept_rows, replacement=True, generator=generator)
-                    slopes = slopes / effect[:, None]
-                curvature.examples.append((inputs[kept], slopes[kept]))
+                curvature.examples.append(inputs[kept])
     return curvatures

@@ -14,7 +14,7 @@ from sparsegate.exporter.compress.settings import CompressSettings
 from sparsegate.parity.errors import BadInput
 
 Loss = Callable[[nn.Module, Batch], Tensor]
-COMMON_LEVEL = 0.25  # the weight of an error that all outputs share, against their differences
+COMMON_LEVEL = 0.5  # the weight of an error that all outputs share, against their differences
 LEAST_SPREAD = 0.5  # of the widest output's: a narrower one is magnified to this
 
 

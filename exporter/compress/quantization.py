@@ -24,7 +24,7 @@ from sparsegate.exporter.models.standard import Weighted, is_standard
 from sparsegate.exporter.progress import Progress
 
 BUDGET = 3.5e11  # arithmetic operations, at an effort of 1
-EXAMPLE_ROWS, EXAMPLE_FLOATS = 16384, 2**26  # the most that are kept for each layer, and for all together
+EXAMPLE_ROWS, EXAMPLE_FLOATS = 16384, 2**25  # the most that are kept for each layer, and for all together
 
 Holders = dict[str, nn.Module | nn.Parameter]  # by path
 
@@ -50,7 +50,7 @@ def to_int8(
         return model, Finding.of("INT8", reasons, {})
     output_error, size = OutputError(model, layers, augmenter, random), curvature.batch_size(layers)
     count = affordable(BUDGET * settings.effort, curvature.cost(layers), 512, samples_for(EXAMPLE_ROWS, eligible))
-    rows = min(EXAMPLE_ROWS, EXAMPLE_FLOATS / sum(layer.inputs + layer.shape[0] for layer in eligible))
+    rows = min(EXAMPLE_ROWS, EXAMPLE_FLOATS / sum(layer.inputs for layer in eligible))
     batches = reported((augmenter.real(size, random) for _ in range(0, count, size)), count, progress, "Calibrating")
     curvatures = curvature.measure(model, eligible, batches, output_error.logits, math.ceil(rows * size / count))
     peaks = input_peaks(model, eligible, augmenter, count // 2, size, random)
@@ -95,7 +95,7 @@ def _quantized(
     weight = model.get_parameter(layer.weight)
     moments = measured.inputs.matrix(centred=False)
     matrix = layer.to_matrix(weight).to(moments.device)
-    inputs = torch.cat([rows for rows, _ in measured.examples])
+    inputs = torch.cat(measured.examples)
     steps = input_steps(matrix, peaks, inputs)
     columns = steps.repeat(layer.inputs // len(steps))
     moments = moments / (columns.outer(columns) if moments.dim() == 2 else columns.square())
@@ -103,11 +103,11 @@ def _quantized(
     offset = -(matrix * columns) @ mean_rounding_error(inputs, columns)
     bare = layer.weight in holders
     parts = [tensor.cpu() for tensor in (integers if bare else layer.from_matrix(integers), scale, steps, offset)]
-    twins = {
+    replacements = {
         held: Int8Layer(held, *parts) if isinstance(held, Weighted) else Int8Matrix(weight, *parts)
         for held in holders.values()
     }
-    return {path: twins[held] for path, held in holders.items()}  # a layer under two names stays one layer
+    return {path: replacements[held] for path, held in holders.items()}  # a layer under two names stays one layer
 
 
 def _with(model: nn.Module, holders: Holders) -> nn.Module:

@@ -6,15 +6,18 @@ and by symbol. A rare draw picks one of the three, then a stratum, then a row, h
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.ndimage import maximum_filter1d
 
 from sparsegate.parity.data.market import Floats, Rows, Samples
 
-RARE_SHARE = 0.2  # of the draws
+RARE_SHARE = 0.1  # of the draws
 RECENCY = 3  # the last third of the rows gets 70% of the recent draws
 UNUSUAL = 4.0  # standard deviations of one feature
 FULL_STRATUM = 128  # rows: a smaller stratum gets fewer draws, so that none is learned by heart
-# An outlier lies this many times further out than all but this share of the rows, or so many rows if that is more.
-OUTLIER_GAP, OUTLIER_SHARE, OUTLIER_ROWS = 4.0, 0.001, 8
+USUAL_RADIUS = 2.0  # of the root mean square of all the standardized features
+# An outlier lies twice as far out as all but 0.1% of the samples, or ten times as far as all but 0.5%.
+OUTLIER_GAPS = {0.001: 2, 0.005: 10}
+FEW_ROWS = 8  # may be outliers in small data too
 CHUNK_FLOATS = 2**22
 
 
@@ -27,10 +30,8 @@ class Regimes:
         ends = np.searchsorted(rows, samples.rows)
         self.center, self.scale = _center_and_scale(market.features, rows)
         radius, peak, direction = _distances(market.features, rows, self.center, self.scale)
-        outlier = peak > OUTLIER_GAP * max(UNUSUAL, np.quantile(peak, 1 - _trimmed_share(len(rows)), method="lower"))
+        outlier = _outliers(peak, UNUSUAL, ends, window) | _outliers(radius, USUAL_RADIUS, ends, window)
         kept = _window_sums(outlier, ends, window) == 0
-        if not kept.any():
-            kept[:] = True
 
         shell = np.log2(radius.clip(min=1).astype(np.float64) ** 2).astype(np.int64)  # each is √2 times wider
         strata = shell, np.where(peak > UNUSUAL, direction + 1, 0), market.symbol[rows]
@@ -42,11 +43,10 @@ class Regimes:
         self.low, self.high = _bounds(market.features, rows[~outlier])
         self.radius = float(np.quantile(radius[~outlier], 0.995))  # a root mean square of standardized features
         # One number for each regime of each symbol. Rows that are far out as a whole are not split by feature.
-        regime = np.where(shell > 1, strata[1].max() + shell, strata[1])
+        regime = np.where(radius > USUAL_RADIUS, strata[1].max() + shell, strata[1])
         self.groups: Rows = (market.symbol[rows] * (regime.max() + 1) + regime)[ends]
-        furthest = [
-            _furthest(s[ends][kept], d[ends][kept]) for s, d in zip(strata, (radius, peak, radius), strict=True)
-        ]
+        last = ends[kept]
+        furthest = [_furthest(ids[last], far[last]) for ids, far in zip(strata, (radius, peak, radius), strict=True)]
         self.extremes: Rows = self.kept[np.unique(np.concatenate(furthest))]  # the furthest sample of each stratum
 
     def recent(self, count: int, random: np.random.Generator) -> Rows:
@@ -72,15 +72,24 @@ def _rows_in_windows(samples: Samples) -> Rows:
     return np.flatnonzero(edges.cumsum())
 
 
-def _trimmed_share(rows: int) -> float:
-    return max(OUTLIER_SHARE, min(OUTLIER_ROWS / rows, 0.05))
+def _tail_share(share: float, fewest: int, count: int) -> float:
+    return max(share, min(fewest / count, 0.05))
+
+
+def _outliers(distances: Floats, usual: float, ends: Rows, window: int) -> NDArray[np.bool_]:
+    """For each row. The shares count windows, since one row spoils all those that hold it."""
+    furthest = maximum_filter1d(distances, window, origin=(window - 1) // 2)[ends]
+    shares = [1 - _tail_share(share, FEW_ROWS + window, len(ends)) for share in OUTLIER_GAPS]
+    limits = np.quantile(furthest, shares, method="lower").clip(min=usual) * list(OUTLIER_GAPS.values())
+    outliers: NDArray[np.bool_] = distances > limits.min()
+    return outliers
 
 
 def _center_and_scale(features: Floats, rows: Rows) -> tuple[Floats, Floats]:
     """Each feature's mean and standard deviation, with its tails clipped so that an outlier cannot hide itself."""
     count = min(len(rows), 16384)
     some = features[np.random.default_rng(0).choice(rows, count, replace=False)].astype(np.float64)
-    share = 2 * _trimmed_share(count)
+    share = _tail_share(max(OUTLIER_GAPS), FEW_ROWS, count)
     clipped = some.clip(*np.quantile(some, [share, 1 - share], axis=0, method="nearest"))
     scale = np.where(np.ptp(clipped, axis=0) > 0, clipped.std(axis=0), some.std(axis=0))  # a rare flag is all tail
     return clipped.mean(axis=0).astype(np.float32), np.where(scale > 1e-30, scale, 1).astype(np.float32)

@@ -49,7 +49,7 @@ def test_a_rare_regime_is_drawn_often_and_is_on_both_sides_of_the_hold_back(kind
     assert in_regime(held.samples.rows).sum() >= 5
     for recent in (True, False):
         drawn = rest.samples.rows[rest.regimes.mixed(20_000, np.random.default_rng(0), recent)]
-        assert 0.015 < in_regime(drawn).mean() < 0.2
+        assert 0.01 < in_regime(drawn).mean() < 0.2
 
 
 @pytest.mark.parametrize("kind", ["far out", "one feature"])
@@ -58,11 +58,10 @@ def test_int8_clips_no_row_of_a_rare_regime(kind):
     assert relative_error(int8(dense, data), dense, torch.from_numpy(data.samples[RARE])) < 0.05
 
 
-@pytest.mark.parametrize("size", [1e3, 3e38])
-@pytest.mark.parametrize("rows", [500, ROWS])
-def test_a_corrupt_tick_leaves_the_other_rows_as_exact(rows, size):
+@pytest.mark.parametrize(("rows", "spoiled", "size"), [(500, 1, 1e3), (ROWS, 1, 3e38), (ROWS, 1, 20), (ROWS, 100, 1e3)])
+def test_a_corrupt_tick_leaves_the_other_rows_as_exact(rows, spoiled, size):
     dense, clean, corrupt = MLP.make(), training_data(MLP, rows), training_data(MLP, rows)
-    corrupt.samples.market.features[-1, 2] = size
+    corrupt.samples.market.features[-spoiled:, 2:8] = size  # a rolling feature spreads one tick over many rows
     new = training_data(MLP, seed=1).spread(1024)
     assert relative_error(int8(dense, corrupt), dense, new) < 1.2 * relative_error(int8(dense, clean), dense, new)
 
@@ -74,6 +73,19 @@ def test_no_window_with_a_corrupt_tick_is_drawn():
     random = np.random.default_rng(0)
     for inputs in (data.draw(4000, random).inputs, Augmenter(data).varied(4000, random), data.spread(4000)):
         assert inputs.abs().max() < 50
+
+
+@pytest.mark.parametrize("window", [1, 50])
+def test_heavy_tails_are_not_taken_for_corrupt_ticks(window):
+    data = with_regime("thin symbol", window)
+    data.samples.market.features[:] = np.random.default_rng(0).standard_t(3, (ROWS, MLP.features))
+    assert len(data.regimes.kept) > 0.99 * len(data.samples)
+
+
+@pytest.mark.parametrize("rows", [2, 3, 20])
+def test_a_few_constant_rows_can_be_drawn(rows):
+    rest, _ = training_data(MLP, rows, transform=np.ones_like).hold_back()
+    assert (Augmenter(rest).varied(500, np.random.default_rng(0)) == 1).all()
 
 
 def test_rows_outside_the_samples_have_no_influence():
