@@ -129,7 +129,7 @@ class Job:
             return np.asarray(self.dense(torch.tensor(features)))
 
     def dense_outputs(self, rows: Rows, progress: Progress = silent) -> Floats:
-        if (key := hashlib.sha256(np.ascontiguousarray(rows)).digest()) not in self._dense_outputs:
+        if (key := hashlib.sha256(np.ascontiguousarray(rows).data).digest()) not in self._dense_outputs:
             on_progress = partial(progress, f"Running the dense model on {len(rows):,} rows")
             self._dense_outputs[key] = run_batched(self.run_dense, self.samples(rows), DENSE_BATCH, on_progress)
         return self._dense_outputs[key]

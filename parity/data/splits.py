@@ -47,7 +47,7 @@ def after(market: Market, window: int, horizon: int, trained_until: datetime | N
     The earlier rows stand as the calibration rows, and may be none.
     """
     cutter = _Cutter(market, window, horizon)
-    known = [time for time in (made_until, trained_until and _nanoseconds(trained_until)) if time is not None]
+    known = [time for time in (made_until, _nanoseconds(trained_until) if trained_until else None) if time is not None]
     edge = max(known, default=cutter.start)
     later = market.times[cutter.rows] > edge
     gate = purged(market, cutter.rows[later], edge, cutter.purge) if not later.all() else cutter.rows

@@ -13,7 +13,7 @@ from sparsegate.parity.gate.envelope import Envelope
 from sparsegate.parity.gate.local import allowance
 from sparsegate.parity.gate.output_error import OutputError
 from sparsegate.parity.gate.paths import CHUNK_ROWS, Model, run_batched
-from sparsegate.parity.records import StressRecord
+from sparsegate.parity.records import Status, StressRecord
 from sparsegate.parity.rules import Rules
 
 MOVES = ALL_SCALED, SOME_SCALED, SOME_SHIFTED, ONE_SHIFTED = (
@@ -96,7 +96,7 @@ class Stress:
                     f"and max_output_error allows them {most:.3g}."
                 )
         handed_over = float(1 - inside.mean()) * hands_over
-        status = "fail" if reason else "pass"
+        status: Status = "fail" if reason else "pass"
         return StressRecord(target, case.name, len(wrong), float(1 - wrong.mean()), handed_over, status, reason)
 
     def _at_edge(self, factor: float) -> list[Case]:
@@ -112,7 +112,7 @@ class Stress:
 
     def _compare(self, case: Case, outputs: Floats) -> tuple[NDArray[np.bool_], Floats]:
         """Which decisions differ, and the error of each output."""
-        unusable = ~np.isfinite(outputs).all(1)
+        unusable = np.asarray(~np.isfinite(outputs).all(1))
         usable = np.where(unusable[:, None], case.dense_outputs, outputs)
         wrong = unusable | (self.rules.decide(usable) != self.rules.decide(case.dense_outputs))
         return wrong, self._errors(case, outputs)
