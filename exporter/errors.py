@@ -4,11 +4,15 @@ from sparsegate.parity.errors import BadInput
 
 
 class ExporterError(Exception):
-    """The root of every error that compression and export define."""
+    """The root of every error that loading, compression and export define."""
 
 
 class NoEffect(ExporterError, BadInput):
     """A recipe would leave this model as it is."""
+
+
+class TooLarge(ExporterError, BadInput):
+    """A checkpoint would take far more memory than its size suggests."""
 
 
 class Unexportable(ExporterError, BadInput):

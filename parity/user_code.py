@@ -15,21 +15,24 @@ from sparsegate.parity.errors import BadInput
 
 class _File(NamedTuple):
     module: str
-    neighbours: dict[str, tuple[Path, bytes]]  # by module: its path from the file's folder, and its source
+    neighbours: dict[str, tuple[Path, bytes]]  # by module: its path from the file's folder or the root, and its source
 
 
 _files: list[_File] = []  # those that this process has imported
 
 
 def load_callable(spec: str, root: Path) -> Callable[..., Any]:
-    """A file is found relative to `root`, and may import its neighbours."""
+    """A file is found relative to `root`, which is the root for imports too. It may also import its neighbours."""
     where, _, name = spec.rpartition(":")
     if not where or not name:
         raise BadInput(f"'{spec}' must have the form 'file.py:name' or 'package.module:name'")
     if where.endswith(".py") and not (root / where).is_file():
         raise BadInput(f"{root / where}: no such file (named by '{spec}')")
+    if str(root := root.resolve()) not in sys.path:
+        sys.path.append(str(root))
     try:
-        module = _import_file((root / where).resolve()) if where.endswith(".py") else importlib.import_module(where)
+        is_file = where.endswith(".py")
+        module = _import_file((root / where).resolve(), root) if is_file else importlib.import_module(where)
     except (Exception, SystemExit) as error:
         raise BadInput(f"importing {where} failed: {describe_failure(error, root)}") from error
     found: Callable[..., Any] | None = getattr(module, name, None)
@@ -47,15 +50,20 @@ def describe_failure(error: BaseException, root: Path) -> str:
     return f"{type(error).__name__}: {error}{place}"
 
 
-def _import_file(path: Path) -> ModuleType:
+def _import_file(path: Path, root: Path) -> ModuleType:
     # Named by content, so that two files called models.py, or an edited one, never share a module.
     name = f"{path.stem}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]}"
-    _forget_outdated(path.parent)
+    package = path.parent.relative_to(root).parts if path.is_relative_to(root) else ()
+    if all(part.isidentifier() for part in package):
+        name = ".".join([*package, name])  # for its relative imports
+    folders = list(dict.fromkeys([path.parent, root]))
+    for folder in folders:
+        _forget_outdated(folder)
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
         assert spec.loader is not None
-        sys.path[:] = [str(path.parent), *(folder for folder in sys.path if folder != str(path.parent))]
+        sys.path[:] = dict.fromkeys([*map(str, folders), *sys.path])
         known = set(sys.modules)
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         try:
@@ -63,7 +71,7 @@ def _import_file(path: Path) -> ModuleType:
         except BaseException:
             del sys.modules[name]
             raise
-        _files.append(_File(name, _neighbours(set(sys.modules) - known - {name}, path.parent)))
+        _files.extend(_File(name, _neighbours(set(sys.modules) - known - {name}, folder)) for folder in folders)
     return sys.modules[name]
 
 

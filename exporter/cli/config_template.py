@@ -58,6 +58,9 @@ def _model(model: ModelSketch, shape: list[int] | None, checkpoint: Path, root: 
         for file, name, arguments in found[:10]:
             yield from _comment(f"Found: {_toml(f'{_relative(file, root)}:{name}')}, which takes ({arguments})")
         yield from _key("class", MARK)
+        for key, arguments in model.arguments.items():
+            about = f"{checkpoint.name} records these under '{key}'. Keep those that the class takes."
+            yield from _key("args", arguments, about, optional=True)
         yield from _key("args", {}, "The class's keyword arguments, as in { hidden_dim = 256 }.")
     if model.choices:
         yield from _key("key", MARK, f"Which weights trade: {', '.join(map(_toml, model.choices))}.")
@@ -146,7 +149,14 @@ def _comment(text: str) -> list[str]:
 
 
 def _toml(value: object) -> str:
-    """JSON spells these strings, numbers and lists as TOML does, but for one control character."""
+    """JSON spells these strings and numbers as TOML does, but for one control character."""
+    if isinstance(value, dict) and value:
+        keys = (key if key.isascii() and key.isidentifier() else _toml(key) for key in value)
+        return "{ " + ", ".join(f"{key} = {_toml(item)}" for key, item in zip(keys, value.values(), strict=True)) + " }"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_toml, value))}]"
+    if isinstance(value, float):
+        return repr(value)  # inf and nan
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 

@@ -4,9 +4,10 @@ import ast
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from sparsegate.exporter.models.archive import is_archive, read_archive
-from sparsegate.exporter.models.checkpoint import read_weight_sets, read_weights
+from sparsegate.exporter.models.checkpoint import read_arguments, read_weight_sets, read_weights
 from sparsegate.parity.errors import BadInput
 
 LARGEST_SOURCE = 1 << 20
@@ -20,6 +21,7 @@ class ModelSketch:
     input_shape: list[int] | None  # where the file records it
     row_width: int | None  # the first layer's inputs, where the weights are a plain chain of linear layers
     outputs: int | None
+    arguments: dict[str, dict[str, Any]]  # the settings that the file records, by their key
 
 
 def sketch_model(checkpoint: Path) -> ModelSketch:
@@ -43,6 +45,7 @@ def sketch_model(checkpoint: Path) -> ModelSketch:
         input_shape=_archived_shape(checkpoint) if archive else None,
         row_width=shapes[0][1] if chain else None,
         outputs=shapes[-1][0] if shapes and linear[-1] else None,
+        arguments=read_arguments(checkpoint),
     )
 
 

@@ -6,13 +6,17 @@ shape expressions and guards as Python. This reads only the graph's JSON and the
 
 import json
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sparsegate.exporter.errors import TooLarge
+from sparsegate.exporter.models.budget import MemoryBudget
 from sparsegate.exporter.models.pickles import from_bytes
 from sparsegate.parity.errors import BadInput
 
@@ -52,27 +56,28 @@ def is_archive(path: Path) -> bool:
 def read_archive(path: Path) -> Archive:
     try:
         with zipfile.ZipFile(path) as file:
-            root = zipfile.Path(file, file.namelist()[0].partition("/")[0] + "/")
-            program = json.loads((root / "models/model.json").read_bytes())
+            root, budget = file.namelist()[0].partition("/")[0], MemoryBudget(path)
+            read = cache(lambda name: bytearray(budget.unzip(file, f"{root}/{name}")))
+            program = json.loads(read("models/model.json"))
             if (major := program["schema_version"]["major"]) != SCHEMA_MAJOR:
                 raise ValueError(f"its schema is version {major}, and version {SCHEMA_MAJOR} is supported")
             module = program["graph_module"]
-            return Archive(
-                path, module["graph"], module["signature"], _tensors(root, "weights"), _tensors(root, "constants")
-            )
+            weights, constants = (_tensors(read, kind, budget) for kind in ("weights", "constants"))
+            return Archive(path, module["graph"], module["signature"], weights, constants)
+    except TooLarge:
+        raise
     except Exception as error:
         raise BadInput(f"{path} cannot be read as a torch.export archive: {error}. {RESAVE}") from error
 
 
-def _tensors(root: zipfile.Path, kind: str) -> dict[str, Tensor]:
-    folder = root / "data" / kind
+def _tensors(read: Callable[[str], bytearray], kind: str, budget: MemoryBudget) -> dict[str, Tensor]:
     tensors = {}
-    for name, entry in json.loads((folder / f"model_{kind}_config.json").read_bytes())["config"].items():
+    for name, entry in json.loads(read(f"data/{kind}/model_{kind}_config.json"))["config"].items():
         if entry["use_pickle"]:
             raise ValueError(f"'{name}' is a pickled object, and loading it could run code")
         meta = entry["tensor_meta"]
         shape, strides = ([size["as_int"] for size in meta[part]] for part in ("sizes", "strides"))
-        data = (folder / entry["path_name"]).read_bytes()
-        tensor = from_bytes(data, DTYPES[meta["dtype"]], shape, strides, meta["storage_offset"]["as_int"])
+        data = read(f"data/{kind}/{entry['path_name']}")
+        tensor = from_bytes(data, DTYPES[meta["dtype"]], shape, strides, meta["storage_offset"]["as_int"], budget)
         tensors[name] = tensor.float() if tensor.is_floating_point() else tensor
     return tensors

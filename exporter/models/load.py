@@ -1,15 +1,15 @@
 """Build the dense model that the config names, and load its weights strictly."""
 
 import re
-from collections.abc import Collection
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from sparsegate.exporter.models.archive import is_archive, read_archive
+from sparsegate.exporter.models.arguments import with_attributes
 from sparsegate.exporter.models.blame import explain
-from sparsegate.exporter.models.checkpoint import STEP_COUNTER, Weights, only_set, read_weight_sets, without_wrappers
+from sparsegate.exporter.models.checkpoint import COUNTERS, Weights, only_set, read_weight_sets, without_wrappers
 from sparsegate.exporter.models.outputs import standardise
 from sparsegate.exporter.models.program import Program
 from sparsegate.exporter.models.settings import ModelSettings
@@ -46,7 +46,7 @@ def _construct(spec: str, settings: ModelSettings, root: Path) -> nn.Module:
     try:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            model = make(**settings.args)
+            model = make(**with_attributes(settings.args))
     except (Exception, SystemExit) as error:
         raise BadInput(f"{spec} cannot be built with [model] args = {settings.args}: {explain(error)}") from error
     if not isinstance(model, nn.Module):
@@ -56,10 +56,15 @@ def _construct(spec: str, settings: ModelSettings, root: Path) -> nn.Module:
 
 def _matching(path: Path, sets: dict[str, Weights], model: nn.Module, key: str | None) -> Weights:
     """The one set of weights that has exactly the model's keys and shapes."""
-    own = model.state_dict()
-    wanted = {without_wrappers(name): name for name in own if not name.endswith(STEP_COUNTER)}
-    weights = _choose(path, sets, wanted, key)
+    own = model.state_dict(keep_vars=True)
+    wanted = {without_wrappers(name): name for name in own if not name.endswith(COUNTERS)}
+    tensors = {name: id(own[full]) for name, full in wanted.items()}
+    weights = _choose(path, sets, tensors, key)
+    loaded = {tensors[name]: tensor for name, tensor in weights.items() if name in tensors}
     faults = {
+        "tied in the model, but not in the file": [
+            f"'{name}'" for name in tensors if name in weights and not _equal(weights[name], loaded[tensors[name]])
+        ],
         "missing from the file": [f"'{name}'" for name in wanted if name not in weights],
         "not in the model": [f"'{name}'" for name in weights if name not in wanted],
         "of another shape": [
@@ -77,16 +82,22 @@ def _matching(path: Path, sets: dict[str, Weights], model: nn.Module, key: str |
     return own
 
 
-def _choose(path: Path, sets: dict[str, Weights], wanted: Collection[str], key: str | None) -> Weights:
-    """The weights nearest to the wanted names: a whole set, or those under one prefix, such as Lightning's `model.`."""
+def _choose(path: Path, sets: dict[str, Weights], wanted: dict[str, int], key: str | None) -> Weights:
+    """The weights nearest to the wanted names: a whole set, or those under one prefix, such as Lightning's `model.`.
+
+    Names with one number in `wanted` are names of one tensor.
+    """
     options: dict[str, Weights] = {}
     beside: dict[str, list[str]] = {}
     for where, stored in sets.items():
-        options[where] = whole = {without_wrappers(n): t for n, t in stored.items() if not n.endswith(STEP_COUNTER)}
+        options[where] = whole = {without_wrappers(n): t for n, t in stored.items() if not n.endswith(COUNTERS)}
         for prefix in sorted({name.removesuffix(own) for name in whole for own in wanted if name.endswith(f".{own}")}):
             part = f"{where}:{prefix}"
             options[part] = {name.removeprefix(prefix): whole[name] for name in whole if name.startswith(prefix)}
             beside[part] = [f"'{name}'" for name in whole if not name.startswith(prefix) and not TRAINING.match(name)]
+    for part, weights in options.items():  # safetensors keeps one name of a tensor that has several
+        given = {wanted[name]: tensor for name, tensor in weights.items() if name in wanted}
+        options[part] = {name: given[tensor] for name, tensor in wanted.items() if tensor in given} | weights
     if key is not None and key not in sets:
         if key not in options:
             raise BadInput(f"{path} has nothing under [model] key = '{key}'. It has: {', '.join(map(repr, options))}")
@@ -102,6 +113,10 @@ def _choose(path: Path, sets: dict[str, Weights], wanted: Collection[str], key: 
             f"If they play no part in trading, set [model] key = '{best}'."
         )
     return weights
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    return first is second or torch.equal(first.nan_to_num(), second.nan_to_num())
 
 
 def _some(items: list[str]) -> str:

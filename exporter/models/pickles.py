@@ -6,16 +6,19 @@ refuses pickle protocol 4, subclasses of dict and list, and so many ordinary tra
 """
 
 import io
+import math
 import pickle
 import struct
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import IO, Any, Self
 
 import torch
 from torch import Tensor
+
+from sparsegate.exporter.models.budget import MemoryBudget
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # opens a file from before torch 1.6
 _DTYPES = {
@@ -63,11 +66,11 @@ class Record(dict[Any, Any]):
 @dataclass(frozen=True)
 class _Storage:
     kind: str
-    read: Callable[[], bytes]
+    read: Callable[[], bytearray]
 
 
 class _Reader(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], read: Callable[[str], bytes]) -> None:
+    def __init__(self, file: IO[bytes], read: Callable[[str], bytearray]) -> None:
         super().__init__(file, encoding="latin1")
         self.read_storage = read
         self.kinds: dict[str, str] = {}
@@ -83,7 +86,7 @@ class _Reader(pickle.Unpickler):
         return _Storage(self.kinds[key], partial(self.read_storage, key))
 
 
-def read_pickle(data: bytes) -> Any:
+def read_pickle(data: bytes, budget: MemoryBudget) -> Any:
     """The saved object as builtins and Records. Any error that this raises means a damaged or foreign file."""
     file = io.BytesIO(data)
     if data.startswith(b"PK"):
@@ -91,8 +94,9 @@ def read_pickle(data: bytes) -> Any:
         if archive.infolist()[0].header_offset:  # what was found is a zip that is stored inside this one
             raise EOFError("the archive has no end")
         folder = archive.namelist()[0].partition("/")[0]
-        return _Reader(archive.open(f"{folder}/data.pkl"), lambda key: archive.read(f"{folder}/data/{key}")).load()
-    storages: dict[str, bytes] = {}
+        storage = cache(lambda key: bytearray(budget.unzip(archive, f"{folder}/data/{key}")))
+        return _Reader(io.BytesIO(budget.unzip(archive, f"{folder}/data.pkl")), storage).load()
+    storages: dict[str, bytearray] = {}
     reader = partial(_Reader, file, storages.__getitem__)
     if (first := reader().load()) != LEGACY_MAGIC:
         return first
@@ -102,31 +106,35 @@ def read_pickle(data: bytes) -> Any:
     for key in reader().load():
         (count,) = struct.unpack("<q", file.read(8))
         size = count * _DTYPES[main.kinds[key]].itemsize
-        storages[key] = file.read(size)
+        storages[key] = bytearray(file.read(size))
         if len(storages[key]) < size:
             raise EOFError("the file ends inside a tensor")
     return saved
 
 
 def is_tensor(value: object) -> bool:
-    return isinstance(value, Record) and value.name.startswith(("torch._utils._rebuild_", "torch._tensor._rebuild_"))
+    rebuilds = ("torch._utils._rebuild_", "torch._tensor._rebuild_")
+    return isinstance(value, Tensor) or (isinstance(value, Record) and value.name.startswith(rebuilds))
 
 
-def to_tensor(record: Record) -> Tensor:
+def to_tensor(record: Record, budget: MemoryBudget) -> Tensor:
     kind, args = record.name.rpartition("._rebuild_")[2], record.args
     if kind.startswith(("parameter", "device_tensor_from_cpu_tensor")):
-        return to_tensor(args[0])
+        return to_tensor(args[0], budget)
     if kind == "from_type_v2":  # a tensor with attributes of its own
-        return to_tensor(args[0](*args[2]))
+        return to_tensor(args[0](*args[2]), budget)
     if kind not in ("tensor", "tensor_v2"):
         raise ValueError(f"it is stored as a {kind}, and only dense float tensors are supported")
     storage, offset, shape, strides, *_ = args
     if isinstance(storage, Record):  # pickle.dump nests a whole old-style file for each storage
         nested = storage.args[0]
-        storage = read_pickle(nested.args[0].encode("latin1") if isinstance(nested, Record) else nested)
-    return from_bytes(storage.read(), _DTYPES[storage.kind], shape, strides, offset)
+        storage = read_pickle(nested.args[0].encode("latin1") if isinstance(nested, Record) else nested, budget)
+    return from_bytes(storage.read(), _DTYPES[storage.kind], shape, strides, offset, budget)
 
 
-def from_bytes(data: bytes, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
-    flat = torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
+def from_bytes(
+    data: bytearray, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int, budget: MemoryBudget
+) -> Tensor:
+    budget.spend(abs(math.prod(shape)) * max(dtype.itemsize, 4))  # narrower floats are about to become float32
+    flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
     return flat.as_strided(shape, strides, offset).clone(memory_format=torch.contiguous_format)

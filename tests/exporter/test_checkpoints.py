@@ -1,9 +1,12 @@
 import argparse
 import collections
+import copy
 import os
 import pickle
 import random
+import tracemalloc
 import warnings
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +17,8 @@ import torch
 import zoo
 from torch.nn.utils import prune
 
+from sparsegate.exporter.errors import TooLarge
+from sparsegate.exporter.models import budget
 from sparsegate.exporter.models.checkpoint import read_weights
 from sparsegate.exporter.models.load import load_model
 from sparsegate.exporter.models.settings import ModelSettings
@@ -59,7 +64,21 @@ def scripted(model, path):
         torch.jit.trace(model, X).save(path)
 
 
+def bundled(model, path):
+    """As stable-baselines3 saves a policy."""
+    members = {"optimizer.pth": training_dict(model)["optimizer"], "policy.pth": model.state_dict()}
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as bundle:
+        bundle.writestr("data", "{}")
+        for name, saved in members.items():
+            with bundle.open(name, "w") as member:
+                torch.save(saved, member)
+        with bundle.open("statistics.npz", "w") as member:
+            np.savez(member, mean=np.zeros(3))
+
+
 SAVERS = {
+    "in a zip": bundled,
+    "averaged": lambda model, path: torch.save(torch.optim.swa_utils.AveragedModel(model).state_dict(), path),
     "bare": lambda model, path: torch.save(model.state_dict(), path),
     "training": lambda model, path: torch.save(training_dict(model), path),
     "protocol 5": lambda model, path: torch.save(training_dict(model), path, pickle_protocol=5),
@@ -142,7 +161,7 @@ def test_a_planted_payload_runs_nothing(through, options, tmp_path):
     assert marker.exists(), "the payload is a real one"
 
 
-@pytest.mark.parametrize("kind", ["training", "before zip", "safetensors", "torch.export"])
+@pytest.mark.parametrize("kind", ["training", "before zip", "in a zip", "safetensors", "torch.export"])
 def test_a_truncated_file_is_named(kind, tmp_path):
     path = tmp_path / "ckpt.pt2"
     SAVERS[kind](FAMILY.make(), path)
@@ -216,6 +235,93 @@ def test_the_class_may_import_its_neighbours(tmp_path):
         load(path, args={"inputs": "a"}, **{"class": "net.py:Net"})
     with pytest.raises(BadInput, match="Name their class"):
         load(path, **{"class": None})
+
+
+def test_the_configs_folder_is_the_root_for_imports(tmp_path):
+    package = tmp_path / "own_networks"
+    package.mkdir()
+    (package / "sizes.py").write_text("OUTPUTS = 3")
+    (package / "base.py").write_text("from torch.nn import Linear\nfrom .sizes import OUTPUTS")
+    (package / "top.py").write_text(
+        "from own_networks.base import Linear\nfrom . import sizes\ndef Net():\n    return Linear(16, sizes.OUTPUTS)"
+    )
+    model, path = torch.nn.Linear(16, 3), tmp_path / "ckpt.pt"
+    torch.save(model.state_dict(), path)
+    for spec in ("own_networks/top.py:Net", "own_networks.top:Net"):
+        assert torch.equal(load(path, **{"class": spec})(X), model(X))
+
+
+def configured(config):
+    config.outputs = config["heads"][0].outputs
+    model = torch.nn.Linear(config.sizes.inputs, config.outputs, getattr(config, "bias", True))
+    model.config = config
+    return model
+
+
+def test_a_table_of_arguments_is_read_by_attribute_or_by_key(tmp_path):
+    model, path, settings = torch.nn.Linear(16, 3), tmp_path / "ckpt.pt", {"class": f"{__name__}:configured"}
+    torch.save(model.state_dict(), path)
+    loaded = load(path, args={"config": {"sizes": {"inputs": 16}, "heads": [{"outputs": 3}]}}, **settings)
+    assert torch.equal(loaded(X), model(X))
+    assert copy.deepcopy(loaded).config.sizes.inputs == 16
+    with pytest.raises(BadInput, match="has no key 'sizes'"):
+        load(path, args={"config": {"heads": [{"outputs": 3}]}}, **settings)
+
+
+def tied():
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Tanh(), torch.nn.Linear(16, 16))
+    model[2].weight = model[0].weight
+    return model
+
+
+def test_a_tied_weight_needs_one_of_its_names_and_one_value(tmp_path):
+    model, path, settings = tied(), tmp_path / "ckpt.pt", {"class": f"{__name__}:tied"}
+    safetensors.torch.save_model(model, path)
+    assert torch.equal(load(path, **settings)(X), model(X))
+    torch.save(model.state_dict() | {"2.weight": torch.eye(16)}, path)
+    with pytest.raises(BadInput, match=r"tied in the model, but not in the file: '[02]\.weight'"):
+        load(path, **settings)
+
+
+def deflated(path, change=lambda name, data: [data]):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, data in members.items():
+            with archive.open(name, "w") as member:
+                for part in change(name, data):
+                    member.write(part)
+
+
+@pytest.mark.parametrize(
+    ("kind", "member"),
+    [("bare", "/data/0"), ("bare", "/data.pkl"), ("in a zip", "policy.pth"), ("torch.export", "/weight_0")],
+)
+def test_a_zip_that_expands_too_far_is_refused_before_it_is_read(kind, member, tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "FLOOR", 2**20)
+    model, path = FAMILY.make(), tmp_path / "ckpt.pt2"
+    SAVERS[kind](model, path)
+    deflated(path)
+    assert torch.equal(load(path)(X), model(X))
+    deflated(path, lambda name, data: [data, *[bytes(2**20)] * 24 * name.endswith(member)])
+    tracemalloc.start()
+    try:
+        with pytest.raises(TooLarge, match=r"ckpt\.pt2 has .* bytes and would expand"):
+            load(path)
+        assert tracemalloc.get_traced_memory()[1] < 4 * 2**20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_tensors_that_expand_too_far_are_refused(zipped, tmp_path):
+    path, row = tmp_path / "ckpt.pt", torch.arange(2.0**16)
+    for state in ({"weight": row[:1].expand(2**20, 2**20)}, {f"weight{number}": row[:] for number in range(1000)}):
+        torch.save(state, path, _use_new_zipfile_serialization=zipped)
+        with pytest.raises(TooLarge, match="64 MiB plus 32 times its size"):
+            read_weights(path)
+    torch.save({"weight": row.expand(4, -1)}, path, _use_new_zipfile_serialization=zipped)
+    assert torch.equal(read_weights(path)["weight"], row.expand(4, -1))
 
 
 @pytest.mark.parametrize(

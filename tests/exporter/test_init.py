@@ -1,5 +1,6 @@
 """`sparsegate init` fills in what it sees, and marks the rest."""
 
+import argparse
 import tomllib
 
 import pytest
@@ -108,3 +109,15 @@ def test_a_real_score_model_on_a_vendors_book(shared, tmp_path):
     left = write_config(shared / "checkpoints/qlib_lstm.pkl", shared / "data/MSFT*", tmp_path / "c.toml")
     assert {"[data] levels", "[data] level_order", "[decision] entry"} <= set(left)
     assert tomllib.loads((tmp_path / "c.toml").read_text())["data"]["bid"] == "bid_price_1"
+
+
+def test_the_arguments_that_a_checkpoint_records_are_offered_and_not_set(files):
+    plain = {"width": 8, "rate": 1e-05, "sizes": [3, 8], "head": {"bias": True}, "odd key\n[x]": 'a "b"\n[model]'}
+    unspellable = {"path": files[0], "nothing": None, "layers": [nn.ReLU()]}
+    saved = {"hyper_parameters": plain | unspellable, "args": argparse.Namespace(depth=2, limit=float("inf"))}
+    torch.save({"state_dict": mlp().state_dict(), **saved}, files[0])
+    write_config(*files)
+    text = files[2].read_text()
+    offered = [tomllib.loads(line[2:])["args"] for line in text.splitlines() if line.startswith("# args = ")]
+    assert offered == [plain, {"depth": 2, "limit": float("inf")}]
+    assert tomllib.loads(text)["model"]["args"] == {}
