@@ -1,6 +1,5 @@
 """The pipeline from Python, on a live module and a DataFrame."""
 
-import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from torch import nn
 
 from sparsegate.exporter.config import parse_config
 from sparsegate.exporter.job import Job
+from sparsegate.exporter.models.baking import copy_of
 from sparsegate.exporter.models.outputs import standardise
 from sparsegate.exporter.pipeline import build as pipeline
 from sparsegate.exporter.pipeline.build import Result
@@ -30,6 +30,6 @@ def build(
 ) -> Result:
     """`config` has the sections of ckpt.toml, and `root` stands for its folder. `model` is left as it is."""
     settings = parse_config(config, "config")
-    dense = standardise(copy.deepcopy(model).cpu().float(), settings.model.input_shape, settings.model.output)
+    dense = standardise(copy_of(model).cpu().float(), settings.model.input_shape, settings.model.output)
     job = Job.of(settings, Path(root), dense, data if isinstance(data, DataFrame) else Path(data))
     return pipeline.build(job, Path(out), recipe, targets, replace=replace, progress=progress)

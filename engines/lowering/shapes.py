@@ -7,8 +7,12 @@ import numpy as np
 from sparsegate.engines.graph import Concat, Gather, Operation
 from sparsegate.engines.lowering.layout import Lanes, arranged, compact
 from sparsegate.engines.lowering.node import Array, Node, QuantizedWeight, Value, View
+from sparsegate.engines.lowering.pointwise import affine
 
-MOVES = ("Identity", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Gather", "Split", "Expand")
+MOVES = (
+    "Identity", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Gather", "GatherND", "Split",
+    "Expand",
+)  # fmt: skip
 
 
 def move(node: Node) -> list[Value]:
@@ -33,7 +37,7 @@ def unchanged(node: Node) -> list[Value]:
 
 
 def concat(node: Node) -> list[Value]:
-    views = [compact(node, node.view(place)) for place in range(len(node.inputs))]
+    views = [compact(node, _as_view(node, place)) for place in range(len(node.inputs))]
     sources: list[Operation] = [view.of for view in views]
     if len({source.rows for source in sources}) > 1:
         sources = [arranged(node.name, source, np.arange(source.size)[None]) for source in sources]
@@ -43,6 +47,14 @@ def concat(node: Node) -> list[Value]:
         parts.append(view.index // source.width * operation.width + start + view.index % source.width)
         start += source.width
     return [View(operation, np.concatenate(parts, node.attributes["axis"]), views[0].batch)]
+
+
+def _as_view(node: Node, place: int) -> View:
+    """A constant among the inputs of a Concat becomes zero times a part of another input, plus that constant."""
+    if isinstance(node.inputs[place], View):
+        return node.view(place)
+    view = node.view(next(at for at, value in enumerate(node.inputs) if isinstance(value, View)))
+    return affine(node, replace(view, index=view.index.take([0], node.attributes["axis"])), 0.0, node.constant(place))
 
 
 def pad(node: Node) -> list[Value]:

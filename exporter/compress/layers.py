@@ -66,9 +66,12 @@ def survey(model: nn.Module, examples: Tensor) -> list[Layer]:
     def is_idle(layer: Layer) -> bool:
         """Such as a second head, which the export drops."""
         weight = twin.get_parameter(layer.weight).fill_(torch.nan)
-        unchanged = torch.equal(twin(probe.clone()), outputs)
-        weight.copy_(model.get_parameter(layer.weight))
-        return unchanged
+        try:
+            return torch.equal(twin(probe.clone()), outputs)
+        except (ValueError, IndexError, RuntimeError, AssertionError):  # a distribution or a look-up met the NaN
+            return False
+        finally:
+            weight.copy_(model.get_parameter(layer.weight))
 
     idle = "the served output does not depend on it"
     return [replace(layer, obstacle=idle) if not layer.obstacle and is_idle(layer) else layer for layer in layers]

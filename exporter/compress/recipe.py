@@ -13,13 +13,14 @@ class Method:
     function: str
     amount: Literal["FRACTION", "ROUNDS"] = "FRACTION"
     then_two_four: bool = False  # whether "+2:4" may follow
+    trains: bool = False  # whether it needs gradients to choose its masks
 
 
 METHODS = {
     "structured": Method("sparsegate.exporter.compress.narrowing:prune", then_two_four=True),
     "unstructured": Method("sparsegate.exporter.compress.unstructured:prune"),
-    "lottery": Method("sparsegate.exporter.compress.lottery:prune", "ROUNDS"),
-    "movement": Method("sparsegate.exporter.compress.movement:prune"),
+    "lottery": Method("sparsegate.exporter.compress.lottery:prune", "ROUNDS", trains=True),
+    "movement": Method("sparsegate.exporter.compress.movement:prune", trains=True),
 }
 
 

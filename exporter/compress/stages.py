@@ -1,5 +1,6 @@
 """Prune, recover, quantize. No stage changes its arguments, and all see calibration rows only."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 from pkgutil import resolve_name
@@ -45,6 +46,11 @@ def prune(
     layers = _checked_layers(explicit_attention(dense), data, settings)
     pruned = Pruned(dense, recovers=recipe.two_four)
     if recipe.method:
+        if METHODS[recipe.method].trains and not _can_train(dense, data):
+            raise NoEffect(
+                f"{recipe} trains the model, and {type(dense).__name__} gives outputs with no gradient. Take no_grad "
+                "and detach out of its forward."
+            )
         method: Callable[..., Pruned] = resolve_name(METHODS[recipe.method].function)
         with device_for(dense, data.spread(2)):
             pruned = method(dense, recipe.amount, data, settings, progress)
@@ -80,7 +86,7 @@ def recover(
     share: float = 1.0,
 ) -> Compressed:
     """Spend `share` of the budget on distillation. It may be called again to go on, and undoes `quantize`."""
-    if not compressed.recovers:
+    if not (compressed.recovers and _can_train(compressed.float_model, data)):
         return compressed
     seen = compressed.history[-1].samples if compressed.history else 0
     settings = settings.model_copy(update={"seed": settings.seed + seen})  # going on draws new inputs
@@ -113,13 +119,20 @@ def _checked_layers(model: nn.Module, data: TrainingData, settings: CompressSett
         seen = observe(model, data.spread(2))
     if seen.products and not seen.outputs.requires_grad:
         raise BadInput(
-            f"{type(model).__name__} gives outputs with no gradient, and compression needs one. Take no_grad, "
-            "inference_mode and detach out of its forward, and leave the argmax to [decision]."
+            f"{type(model).__name__} gives outputs with no gradient, and compression needs one. Take "
+            "inference_mode out of its forward, and leave the argmax to [decision]."
         )
     layers = survey(model, data.spread(1))
     sparsify.policy(settings).check(layers)
     quantization.policy(settings).check(layers)
     return layers
+
+
+@torch.enable_grad()
+def _can_train(model: nn.Module, data: TrainingData) -> bool:
+    """A forward may be under no_grad from end to end."""
+    outputs: torch.Tensor = copy.deepcopy(model).requires_grad_()(data.spread(2))
+    return outputs.requires_grad
 
 
 def _without_int8(compressed: Compressed) -> Compressed:

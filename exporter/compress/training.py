@@ -15,6 +15,7 @@ from sparsegate.exporter.compress.device import best_device, tensor_cores
 from sparsegate.exporter.compress.losses import Loss
 from sparsegate.exporter.compress.masks import Masks, apply_masks
 from sparsegate.exporter.errors import ExporterError
+from sparsegate.exporter.models.baking import drop_history
 from sparsegate.exporter.progress import Progress, silent
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.records import TrainingRecord
@@ -129,6 +130,7 @@ def _training(model: nn.Module, masks: Masks, device: torch.device, plan: Plan) 
             yield
     finally:
         model.zero_grad()
+        drop_history(model)
         model.cpu().eval()
         for rnn, dropout in dropouts.items():
             rnn.dropout = dropout

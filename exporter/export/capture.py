@@ -11,32 +11,33 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.onnx._internal.exporter._errors import DispatchError
 from torch.overrides import TorchFunctionMode
 
 from sparsegate.exporter.errors import Unexportable
-from sparsegate.exporter.models.blame import explain, root_cause, user_line
+from sparsegate.exporter.export.assignments import assign_masked, is_masked, without_scatters
+from sparsegate.exporter.export.rehearsal import Rehearsal
+from sparsegate.exporter.models.blame import call_site, explain, root_cause, user_line
+from sparsegate.exporter.models.operations import NUMPY, name_of
+
+NO_BRANCH = "Python may not read values that depend on the features: use torch.where or clamp in place of if and item()"
+NO_NUMPY = "Stay in torch: NumPy calls cannot be exported"
+NO_OPERATOR = "ONNX has no such operator: write it with simpler ones"
+USUAL_FIX = "Keep forward to torch operations on its input, with no branch on values and no change to the module"
 
 
-class _LeavesTorch(Exception):
-    """A forward hands a tensor to NumPy."""
+@contextmanager
+def without_value_checks() -> Iterator[None]:
+    """torch's own code branches on values to validate a distribution, and to pass on a hint that a mask is causal."""
+    with (
+        patch("torch.nn.modules.transformer._detect_is_causal_mask", return_value=False),
+        patch("torch.distributions.Distribution._validate_args", False),
+    ):
+        yield
 
 
-FIXES = {
-    GuardOnDataDependentSymNode: (
-        "Python may not branch on a tensor's values: use torch.where or clamp in place of if and item()."
-    ),
-    _LeavesTorch: "Stay in torch: NumPy calls cannot be exported.",
-    DispatchError: "ONNX has no such operator: write it with simpler ones.",
-}
-USUAL_FIX = "Keep forward to torch operations on its input, with no branch on values and no change to the module."
-
-
-def capture(model: nn.Module, example: Tensor) -> ExportedProgram:
-    # torch's encoder compares its mask with a causal one, only to pass on a hint. That is a branch on values.
-    no_hint = patch("torch.nn.modules.transformer._detect_is_causal_mask", return_value=False)
-    with _symbolic_len(model), _BatchSafeSqueeze(), no_hint:
+def capture(model: nn.Module, example: Tensor, rehearsal: Rehearsal) -> ExportedProgram:
+    with _symbolic_len(model), _Rewriter(rehearsal).around_forward(model):
         program = torch.export.export(model, (example,), dynamic_shapes=({0: torch.export.Dim.AUTO},), strict=False)
     features = next(node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs)
     shapes = features.meta["val"].fake_mode.shape_env
@@ -49,12 +50,15 @@ def capture(model: nn.Module, example: Tensor) -> ExportedProgram:
             f"{type(model).__name__} cannot be exported, because its forward fixes the batch size{line}. Use "
             "x.shape[0] or -1 for the batch, and do not loop over it, compare it or pass it to int()."
         )
-    return program
+    return without_scatters(program)
 
 
-def refusal(model: nn.Module, error: Exception) -> Unexportable:
-    fix = FIXES.get(type(root_cause(error)), USUAL_FIX)
-    return Unexportable(f"{type(model).__name__} cannot be exported. {explain(error)}. {fix}")
+def refusal(model: nn.Module, error: Exception, rehearsal: Rehearsal) -> Unexportable:
+    """The trace stops at the first line that reads a value. The rehearsal saw them all."""
+    lines = {f"{call.site}. {NO_NUMPY if call.name in NUMPY else NO_BRANCH}.": None for call in rehearsal.escapes}
+    fix = NO_OPERATOR if isinstance(root_cause(error), DispatchError) else USUAL_FIX
+    causes = lines if lines and fix is USUAL_FIX else [f"{explain(error)}. {fix}."]
+    return Unexportable("\n  ".join([f"{type(model).__name__} cannot be exported:", *causes]))
 
 
 @contextmanager
@@ -72,13 +76,37 @@ def _symbolic_len(model: nn.Module) -> Iterator[None]:
         yield
 
 
-class _BatchSafeSqueeze(TorchFunctionMode):
-    """Name the axes of a bare `squeeze()`, so that ONNX keeps the batch axis of a lone sample."""
+class _Rewriter(TorchFunctionMode):
+    """Replaces the calls of a forward that cannot be traced, or that would be traced wrongly."""
+
+    def __init__(self, rehearsal: Rehearsal) -> None:
+        super().__init__()
+        self.rehearsal = rehearsal
+
+    @contextmanager
+    def around_forward(self, model: nn.Module) -> Iterator[None]:
+        """Entered inside the tracer's own modes, it sees the calls as the user wrote them."""
+        with ExitStack() as active:
+
+            def enter(*_: Any) -> None:
+                active.enter_context(self)
+
+            with (
+                model.register_forward_pre_hook(enter, prepend=True),
+                model.register_forward_hook(lambda *_: active.close(), always_call=True),
+            ):
+                yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.numpy, Tensor.__array__):
-            raise _LeavesTorch("a tensor becomes an array")
+        name = name_of(func)
+        if substitute := self.rehearsal.substitute(call_site(), name):
+            return substitute(*args, **kwargs or {})
+        if name == "data":
+            return args[0].detach()
+        if name == "setitem" and is_masked(args[1]):
+            return assign_masked(*args)
         if func in (torch.squeeze, Tensor.squeeze, torch.ops.aten.squeeze.default) and len(args) == 1 and not kwargs:
+            # With its axes named, ONNX keeps the batch axis of a lone sample.
             axes = [axis for axis, size in enumerate(args[0].shape) if isinstance(size, int) and size == 1]
             return args[0].squeeze(axes) if axes else args[0]
         return func(*args, **kwargs or {})

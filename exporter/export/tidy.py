@@ -10,6 +10,8 @@ def tidy(model: ir.Model) -> None:
     for node in model.graph:
         if node.op_type in ("LSTM", "GRU") and all(map(_is_zero, node.inputs[5:])):
             node.resize_inputs(4)  # zero is the default state, and needs no batch size
+        elif node.op_type == "Sub":
+            _as_log_softmax(model.graph, node)
     _unshare_weights(model.graph)
     common.RemoveUnusedNodesPass()(model)
     common.ClearMetadataAndDocStringPass()(model)
@@ -21,6 +23,18 @@ def tidy(model: ir.Model) -> None:
         if value.shape is not None:
             names = [size if isinstance(size, int) else {symbol: "batch"}.get(str(size)) for size in value.shape]
             value.shape = ir.Shape(names)
+
+
+def _as_log_softmax(graph: ir.Graph, node: ir.Node) -> None:
+    """torch's distributions normalise their logits as x - logsumexp(x)."""
+    logits, total = node.inputs
+    reduction = total.producer() if total else None
+    if reduction is None or reduction.op_type != "ReduceLogSumExp" or reduction.inputs[0] is not logits:
+        return
+    axes = [ir.convenience.get_const_tensor(value) for value in reduction.inputs[1:] if value]
+    if reduction.attributes.get_int("keepdims", 1) and axes and axes[0] is not None and axes[0].size == 1:
+        softmax = ir.node("LogSoftmax", [logits], {"axis": axes[0].numpy().item()}, name=node.name)
+        ir.convenience.replace_nodes_and_values(graph, node, [node], [softmax], node.outputs, softmax.outputs)
 
 
 def _unshare_weights(graph: ir.Graph) -> None:

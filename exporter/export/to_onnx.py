@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 from sparsegate.exporter.errors import Unexportable
-from sparsegate.exporter.export.capture import capture, refusal
+from sparsegate.exporter.export.capture import capture, refusal, without_value_checks
 from sparsegate.exporter.export.compare import check_export
 from sparsegate.exporter.export.folding import fold_batch_norms
 from sparsegate.exporter.export.recurrent import replace_recurrent
+from sparsegate.exporter.export.rehearsal import rehearse
 from sparsegate.exporter.export.tidy import tidy
 from sparsegate.exporter.models.attention import explicit_attention
 from sparsegate.parity.data.market import Floats
@@ -28,20 +29,21 @@ def export_onnx(model: nn.Module, examples: Floats, path: Path) -> None:
     reference = explicit_attention(model).cpu().eval()
     example = torch.tensor(examples[[row % len(examples) for row in range(TRACED_BATCH)]])
     prepared = fold_batch_norms(reference, example)
-    replace_recurrent(prepared)
-    try:
-        with _quiet():
+    with _quiet(), without_value_checks():
+        rehearsal = rehearse(prepared, example)
+        replace_recurrent(prepared)
+        try:
             program = torch.onnx.export(
-                capture(prepared, example),
+                capture(prepared, example, rehearsal),
                 input_names=["features"],
                 output_names=["outputs"],
                 opset_version=OPSET,
                 verbose=False,
             )
-    except Unexportable:
-        raise
-    except Exception as error:
-        raise refusal(model, error) from error
+        except Unexportable:
+            raise
+        except Exception as error:
+            raise refusal(model, error, rehearsal) from error
     assert program is not None
     tidy(program.model)
     graph = program.model_proto.SerializeToString(deterministic=True)

@@ -1,10 +1,9 @@
 """nn.MultiheadAttention as two plain linear layers, which can be pruned, quantized and exported like any other."""
 
-import copy
-
 import torch
 from torch import Tensor, nn
 
+from sparsegate.exporter.models.baking import copy_of
 from sparsegate.exporter.models.replace import replace_layer
 
 
@@ -58,7 +57,7 @@ class Attention(nn.Module):
 
 def explicit_attention(model: nn.Module) -> nn.Module:
     """A copy of `model` that computes the same, with every standard nn.MultiheadAttention replaced."""
-    model = copy.deepcopy(model)
+    model = copy_of(model)
     for layer in list(model.modules()):
         if isinstance(layer, nn.TransformerEncoder):
             layer.use_nested_tensor = False

@@ -6,15 +6,18 @@ Unlike symbolic tracing, this follows any Python. It runs a copy, so nothing tha
 import copy
 from collections import Counter
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from sparsegate.exporter.models.blame import Site, call_site
+from sparsegate.exporter.models.operations import READS, WRITES, name_of
 from sparsegate.exporter.models.standard import Weighted, is_standard
 
 Multiply = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # of a source, a weight and a bias
@@ -29,6 +32,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
+    site: Site | None = None
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -59,7 +63,9 @@ class Product:
 
 @dataclass
 class ForwardPass:
-    outputs: Tensor
+    model: nn.Module  # the copy that ran
+    features: Tensor
+    outputs: Tensor = field(init=False)
     calls: list[Call] = field(default_factory=list)  # the last is "return". They keep their tensors, and so their ids
     products: list[Product] = field(default_factory=list)
     other_uses: dict[str, str] = field(default_factory=dict)  # a parameter -> a function that reads it in no product
@@ -90,14 +96,14 @@ def observe(
 ) -> ForwardPass:
     """For a large batch, name the `weights`: only their products are kept. The pass can `stop_after` so many."""
     twin = copy.deepcopy(model).requires_grad_(False)
-    observer = _Observer(twin, weights, stop_after)
-    seen, features = observer.seen, features.clone()
+    seen = ForwardPass(twin, features.clone())
+    observer = _Observer(seen, weights, stop_after)
     for (name, layer), original in zip(twin.named_modules(), model.modules(), strict=True):
         if is_standard(layer):
             observer.watch(name, layer, original)
     with suppress(_FarEnough), observer:
-        seen.outputs = twin(features)
-    seen.calls.append(Call("return", tensors_in, (seen.outputs,), {}, None))
+        seen.outputs = twin(seen.features)
+        seen.calls.append(Call("return", tensors_in, (seen.outputs,), {}, None))
     held = {
         f"{path}.{name}": id(parameter)
         for path, layer in twin.named_modules()
@@ -108,42 +114,58 @@ def observe(
     return seen
 
 
+def _freezes(name: str, args: tuple[Any, ...]) -> bool:
+    """Whether the call only stops a gradient. `x + (x.round() - x).detach()` is there to let one through."""
+    history = args[0].grad_fn if name in ("detach", "data") else None
+    return history is not None and history.name() != "SubBackward0"
+
+
 class _FarEnough(BaseException):
     """Not an Exception, which a forward might catch."""
 
 
 class _Observer(TorchFunctionMode):
-    def __init__(self, model: nn.Module, weights: Collection[str] | None, stop_after: int | None) -> None:
+    def __init__(self, seen: ForwardPass, weights: Collection[str] | None, stop_after: int | None) -> None:
         super().__init__()
-        self.seen, self.weights, self.stop_after = ForwardPass(torch.empty(0)), weights, stop_after
+        self.seen, self.weights, self.stop_after = seen, weights, stop_after
         self.in_layer = self.unrolling = False
+        self.differentiates = torch.is_grad_enabled()
         # By id: a name, whether this is its transpose, and the tensor itself, so that no other can take its id.
         self.known: dict[int, tuple[str, bool, Tensor]] = {
-            id(parameter): (name, False, parameter) for name, parameter in model.named_parameters()
+            id(parameter): (name, False, parameter) for name, parameter in seen.model.named_parameters()
         }
 
     def watch(self, name: str, layer: nn.Module, original: nn.Module) -> None:
         def leave(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
             self.in_layer = False
-            self._record(Call(name, original, args, kwargs, result))
+            self._record(name, original, args, kwargs, result)
 
         layer.register_forward_pre_hook(lambda *_: setattr(self, "in_layer", True))
         layer.register_forward_hook(leave, with_kwargs=True)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__.partition(".")[0].strip("_")
-        result = self._run(name, func, args, kwargs := kwargs or {})
-        # Dropout in eval mode is nothing, and a call that gives no tensor only asks for a size or a type.
-        if not (self.in_layer or self.unrolling or "dropout" in name) and (tensors_in(result) or name == "setitem"):
-            self._record(Call(name, func, args, kwargs, result))
+        name, kwargs = name_of(func), kwargs or {}
+        if name == "set_grad_enabled":
+            return func(*args, **kwargs)
+        # A layer matters to the outputs even where the forward keeps it out of training. Such code is free to
+        # overwrite what the gradient needs, so that is copied.
+        frozen = self.differentiates and not torch.is_grad_enabled()
+        saving = saved_tensors_hooks(lambda saved: saved.detach().clone(), Tensor.detach) if frozen else nullcontext()
+        with torch.set_grad_enabled(self.differentiates), saving:
+            result = args[0].view_as(args[0]) if _freezes(name, args) else self._run(name, func, args, kwargs)
+        # Dropout in eval mode is nothing, and any other call that gives no tensor only asks for a size or a type.
+        hidden = self.in_layer or self.unrolling or "dropout" in name
+        if not hidden and (name in READS or name in WRITES or tensors_in(result)):
+            self._record(name, func, args, kwargs, result)
         return result
 
-    def _record(self, call: Call) -> None:
+    def _record(self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         if self.weights is None:
-            self.seen.calls.append(call)
+            self.seen.calls.append(Call(name, function, args, kwargs, result, call_site()))
 
     def _run(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        first, second, third, fourth, *_ = *args, None, None, None, None
+        padded: list[Any] = [*args, None, None, None, None]
+        first, second, third, fourth = padded[:4]
         bias, options = kwargs.get("bias", third), {key: kwargs[key] for key in kwargs if key != "bias"}
         match name:
             case "lstm" | "gru" | "rnn_tanh" | "rnn_relu" if isinstance(fourth, bool) and any(map(self._kept, third)):

@@ -1,6 +1,5 @@
 """`compressed.safetensors`: a compressed model's float weights, masks and shapes, for more training."""
 
-import copy
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsegate.exporter.models.attention import Attention, explicit_attention
-from sparsegate.exporter.models.baking import bake_weights
+from sparsegate.exporter.models.baking import bake_weights, copy_of
 from sparsegate.exporter.models.replace import replace_tensor
 from sparsegate.parity.errors import BadInput
 
@@ -39,7 +38,7 @@ def load_compressed(path: Path, dense: nn.Module) -> tuple[nn.Module, dict[str, 
     layout, tensors = _read(path)
     weights = {name.removeprefix(WEIGHT): tensor for name, tensor in tensors.items() if name.startswith(WEIGHT)}
     masks = {name.removeprefix(MASK): tensor for name, tensor in tensors.items() if name.startswith(MASK)}
-    model = explicit_attention(dense) if layout["explicit_attention"] else copy.deepcopy(dense)
+    model = explicit_attention(dense) if layout["explicit_attention"] else copy_of(dense)
     bake_weights(model.eval())
     try:
         for name in layout["identities"]:

@@ -146,7 +146,7 @@ def test_jitter_that_crosses_the_book_does_no_harm(recipe):
 
 def test_a_forward_without_gradients_gets_a_message():
     class Frozen(nn.Linear):
-        @torch.no_grad()
+        @torch.inference_mode()
         def forward(self, x):
             return super().forward(x)
 

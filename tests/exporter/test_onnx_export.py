@@ -57,8 +57,10 @@ def test_an_export_is_quiet_repeatable_and_holds_no_paths(tmp_path, capfd, recwa
 
 
 def branches(self, x):
-    if self.head.bias[0] > 1:
+    if x.max() > 100:
         x = -x
+    while self.head.bias[0] + x.min() < -100:
+        x = x / 2
     return self.head(x.flatten(1))
 
 
@@ -81,7 +83,7 @@ def changes_for_big_batches(self, x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (branches, r"test_onnx_export\.py, line \d+: if self\.head\.bias\[0\] > 1:\).*torch\.where"),
+        (branches, r"test_onnx_export\.py, line \d+: if x\.max\(\) > 100:\).*torch\.where.*\n.*line \d+: while self"),
         (loops, r"fixes the batch size \(.*test_onnx_export\.py, line \d+: return torch\.stack"),
         (converts, r"fixes the batch size \(.*line \d+: .*int\(x\.shape\[0\]\)"),
         (uses_numpy, r"line \d+: .*np\.tanh.*Stay in torch"),

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from sparsegate.exporter.compress.structured import operations
 from sparsegate.exporter.compress.structured.grouping import Ties
 from sparsegate.exporter.compress.structured.units import FIXED, Slot, Structure
+from sparsegate.exporter.models import operations
 from sparsegate.exporter.models.observer import Call, observe, tensors_in
 from sparsegate.exporter.models.standard import CONVOLUTIONS, RECURRENT
 

@@ -1,4 +1,6 @@
-"""The torch functions that units can be followed through, by what each does to them."""
+"""torch's functions by name, grouped by what each does to a tensor's elements."""
+
+from typing import Any
 
 # fmt: off
 ELEMENTWISE = {
@@ -19,4 +21,15 @@ RESAMPLING = {
     "avg_pool2d", "constant_pad_nd", "interpolate", "max_pool1d", "max_pool2d", "pad",
 }
 ATTENTION = {"matmul", "scaled_dot_product_attention"}
+NUMPY = {"array", "numpy"}
+READS = {*NUMPY, "allclose", "contains", "equal", "is_nonzero", "item", "tolist"}  # those that hand values to Python
+WRITES = {"set", "setitem"}  # those that return nothing
 # fmt: on
+
+
+def name_of(function: Any) -> str:
+    """Alike for a function, its in-place form, its method and its operator. A property goes by its own name."""
+    name: str = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+    if name in ("__bool__", "__float__", "__index__", "__int__"):  # and not the casts of those names
+        return "item"
+    return name.partition(".")[0].strip("_")
