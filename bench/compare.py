@@ -15,7 +15,7 @@ from sparsegate.bench.results import Cell, Measurement, Results
 from sparsegate.bench.roofline import roofline
 from sparsegate.bench.work import Work, works
 from sparsegate.engines.baseline import onnx_runtime
-from sparsegate.engines.cpu.native import NativeEngine
+from sparsegate.engines.cpu.engine import CpuEngine
 from sparsegate.engines.engine import Engine, Floats
 from sparsegate.engines.onnx_calls import Run
 from sparsegate.engines.timing import Timing, batches_of, measure
@@ -56,7 +56,7 @@ def compare(
         for entrant in field:
             with _noting(found, entrant, name):
                 opened[entrant] = entrant.open()
-        native = {engine for engine in engines.values() if isinstance(engine, NativeEngine)}
+        native = {engine for engine in engines.values() if isinstance(engine, CpuEngine)}
         work: dict[Engine | None, dict[int, Work]] = {
             engine: works(engine, model, inputs, list(batches)) for engine in native
         }

@@ -2,19 +2,18 @@
 
 import ctypes
 import functools
+import mmap
 import operator
-import zlib
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from sparsegate.engines.cpu.compiler import Emit, routine
+from sparsegate.engines.cpu import machine_code
+from sparsegate.engines.cpu.exports import HUGE_PAGE
+from sparsegate.engines.cpu.ir import F32, I8, I32, I64, POINTER, Value, Variable, constant, define, loop, vector
 from sparsegate.engines.cpu.isa import Isa, chosen
-from sparsegate.engines.cpu.memory import reserve
-from sparsegate.engines.cpu.records import pointer
-from sparsegate.engines.cpu.sequence.gate_products import pair_sums
-from sparsegate.engines.cpu.vector import F32, I8, I32, Value, Variable, loop, vector
 from sparsegate.engines.timing import measure
 
 SIZES = [1 << power for power in range(14, 28)]  # from within L1 to beyond most L3 caches
@@ -22,7 +21,6 @@ BYTES_PER_CALL = 1 << 22  # enough to hide the call itself
 STREAMS = 4
 CHAINS = 12  # independent sums: enough to hide a multiplication's latency
 TURNS = 20_000
-EDITION = zlib.crc32(Path(__file__).read_bytes())  # the compiler's cache watches only the engine's files
 
 
 @dataclass(frozen=True)
@@ -44,18 +42,23 @@ class Roofline:
 
 @functools.cache
 def roofline() -> Roofline:
-    isa, memory = chosen(), reserve(SIZES[-1], huge=True)
+    isa, pages = chosen(), mmap.mmap(-1, SIZES[-1] + HUGE_PAGE, access=mmap.ACCESS_COPY)
+    with suppress(OSError):  # a kernel may lack huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(pages, np.uint8)
+    memory = memory[-memory.ctypes.data % HUGE_PAGE :]
     memory[:] = 1
 
-    def microseconds(name: str, emit: Emit, size: int, turns: int) -> float:
-        function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)(routine(f"roofline {isa.name} {name} {EDITION}", emit))
-        run = functools.partial(function, memory.ctypes.data, size, turns, 0)
+    def microseconds(name: str, emit: Callable[..., Value], size: int, turns: int) -> float:
+        library = machine_code.loaded(define(isa, emit, [POINTER, I64, I64], "roofline"))
+        function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(library.address("roofline"))
+        run = functools.partial(function, memory.ctypes.data, size, turns)
         return measure({name: lambda _: run()}, np.zeros((1, 1), np.float32), 1, 0.04)[name].best
 
     reads = {}
     for size in SIZES:
         turns = max(1, BYTES_PER_CALL // size)
-        reads[size] = size * turns / microseconds("read", functools.partial(_read, isa), size, turns)
+        reads[size] = size * turns / microseconds("read", _read, size, turns)
     memory[:4096].view(np.float32)[:] = 1e-3
 
     def macs(bits: int) -> float:
@@ -65,28 +68,28 @@ def roofline() -> Roofline:
     return Roofline(reads, macs(32), macs(16), macs(8))
 
 
-def _read(isa: Isa, memory: Value, size: Value, turns: Value, _: Value) -> Value:
+def _read(memory: Value, size: Value, turns: Value) -> Value:
     kind, part = vector(I32, 16), size // STREAMS
-    totals = [Variable(size.constant(kind, 0)) for _ in range(STREAMS)]
+    totals = [Variable(constant(kind, 0)) for _ in range(STREAMS)]
     with loop(turns), loop(part, 64) as place:
         for stream, total in enumerate(totals):
-            total.value += pointer(memory).at(part * stream + place).load(kind)
+            total.value += memory.at(part * stream + place).load(kind)
     return _keep(totals)
 
 
-def _multiply(isa: Isa, bits: int, memory: Value, size: Value, turns: Value, _: Value) -> Value:
+def _multiply(isa: Isa, bits: int, memory: Value, size: Value, turns: Value) -> Value:
     """A tile of 6 × 2 sums. The operands' address moves within a page, so that no product can be hoisted."""
     sums = vector(F32 if bits == 32 else I32, isa.lanes)
     kind = vector(I8, isa.bytes) if bits == 8 else sums
-    totals = [Variable(size.constant(sums, 0)) for _ in range(CHAINS)]
+    totals = [Variable(constant(sums, 0)) for _ in range(CHAINS)]
     with loop(turns) as turn:
-        operands = [pointer(memory).at((turn & 7) * 64 + index * 64).load(kind) for index in range(2 + CHAINS // 2)]
+        operands = [memory.at((turn & 7) * 64 + index * 64).load(kind) for index in range(2 + CHAINS // 2)]
         for index, total in enumerate(totals):
             left, right = operands[2 + index // 2], operands[index % 2]
             if bits == 32:
-                total.value = left.times_plus(right, total.value)
+                total.value = left.fma(right, total.value)
             elif bits == 16:
-                total.value += pair_sums(isa, left, right)
+                total.value += isa.dot_16(left, right)
             else:
                 total.value = isa.dot(total.value, left, right)
     return _keep(totals)

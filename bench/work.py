@@ -1,15 +1,16 @@
 """The bytes and the multiplications of one call of the `cpu` engine, to set against the roofline."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from sparsegate.engines import reference
-from sparsegate.engines.cpu.chain import Chain
-from sparsegate.engines.cpu.layer import LIVE_COLUMNS
-from sparsegate.engines.cpu.native import NativeEngine
+from sparsegate.engines.cpu.abi import LIVE_COLUMNS
+from sparsegate.engines.cpu.engine import CpuEngine
 from sparsegate.engines.engine import Floats
+from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.graph import Dense, Recurrent
 from sparsegate.engines.lowering import lower
 
@@ -23,11 +24,11 @@ class Work:
     macs: dict[str, float]  # by precision
 
 
-def works(engine: NativeEngine, model: Path, inputs: Floats, batches: list[int]) -> dict[int, Work]:
+def works(engine: CpuEngine, model: Path, inputs: Floats, batches: list[int]) -> dict[int, Work]:
     graph = lower(model)
     kernels = {layer.name: layer for layer in engine.layers()}
     zeros: dict[str, float] = {}
-    if isinstance(engine, Chain):
+    with suppress(Unsupported):  # zeros are counted only in a plain MLP
         x = inputs[:SAMPLES].reshape(len(inputs[:SAMPLES]), -1)
         for layer in graph.chain():
             if LIVE_COLUMNS in kernels[layer.name].kernel:
@@ -35,7 +36,7 @@ def works(engine: NativeEngine, model: Path, inputs: Floats, batches: list[int])
             x = reference.linear(layer, x)
 
     def work(batch: int) -> Work:
-        in_16_bits = float(engine.int16_multiplications * batch)
+        in_16_bits = float(engine.description.int16_multiplications * batch)
         skipped, macs = 0.0, {"fp32": -in_16_bits, "int16": in_16_bits, "int8": 0.0}
         for step in graph.operations:
             if not isinstance(step, Dense | Recurrent):

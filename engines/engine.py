@@ -10,7 +10,8 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsegate.engines.errors import BadFeatures
+from sparsegate.engines.decisions import DecisionRule
+from sparsegate.engines.errors import BadFeatures, Unsupported
 from sparsegate.engines.named_features import as_floats, by_name
 from sparsegate.engines.tiers import Tier
 
@@ -56,6 +57,7 @@ class Engine(ABC):
     feature_names: tuple[str, ...] = ()  # of one row, in the model's order
     identity: str = ""  # the same for two engines only if they have the same models, ranges, features and rule
     tiers: tuple[Tier, ...] = ()
+    rule: DecisionRule | None = None
     _uncounted: Mapping[str, int] = {}
 
     @abstractmethod
@@ -97,6 +99,24 @@ class Engine(ABC):
         if values.shape != (features,):
             raise BadFeatures(f"the stream takes rows of shape ({features},), and got {values.shape}")
         return values
+
+    def decide(self, outputs: Floats, previous: float = 0.0) -> float | NDArray[np.float64]:
+        """The gated rule's position for one row of outputs, or its positions for consecutive rows.
+
+        `previous` is the position before them, which only a rule with an exit threshold reads.
+        """
+        if self.rule is None:
+            raise Unsupported(
+                "this engine records no built-in decision rule. If [decision] names a function, call that on the "
+                "outputs. Otherwise build the release again"
+            )
+        rows = as_floats(outputs)
+        if rows.ndim not in (1, 2) or rows.shape[-1] != self.outputs or not np.isfinite(rows).all():
+            raise BadFeatures(
+                f"decide takes rows of {self.outputs} finite outputs, and got {np.array2string(rows, threshold=9)}"
+            )
+        positions = self.rule.decide(rows.reshape(-1, self.outputs), previous)
+        return positions if rows.ndim == 2 else float(positions[0])
 
     @cached_property
     def row_features(self) -> int:

@@ -7,20 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from sparsegate.engines.decisions import DecisionRule
 from sparsegate.engines.engine import Engine, Floats, Options
 from sparsegate.engines.tiers import MAIN, Tier
 
-
-@dataclass(frozen=True)
-class DecisionRule:
-    """A built-in rule of `[decision]`: classes with their `positions`, or a score with its `entry`."""
-
-    positions: tuple[float, ...] | None = None
-    outputs: str | None = None  # "logits" or "probabilities"
-    min_confidence: tuple[float, ...] | None = None  # one for each class
-    entry: float | None = None
-    exit: float | None = None
-    score_output: int | None = None
+__all__ = ["DecisionRule", "EngineSpec"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +36,7 @@ class EngineSpec:
     def describe(self, engine: Engine) -> None:
         """Tell a loaded engine what it was built from."""
         engine.feature_names, engine.identity, engine.tiers = self.feature_names, self.identity, self.tiers
+        engine.rule = self.rule
 
     @cached_property
     def identity(self) -> str:

@@ -4,7 +4,7 @@ import importlib
 from pathlib import Path
 from typing import cast
 
-from sparsegate.engines import tiered
+from sparsegate.engines import cpu, tiered
 from sparsegate.engines.engine import Engine
 from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.spec import EngineSpec
@@ -28,9 +28,12 @@ def backend(target: str) -> Backend:
 
 def build(target: str, spec: EngineSpec, folder: Path) -> None:
     """Write the engine's files, for all its tiers, into the empty `folder`, or raise Unsupported."""
-    tiered.build(backend(target), spec, folder)
+    if target == "cpu":
+        cpu.build_tiers(spec, folder)
+    else:
+        tiered.build(backend(target), spec, folder)
 
 
 def load(target: str, spec: EngineSpec, folder: Path) -> Engine:
     """Open what `build` wrote."""
-    return tiered.load(backend(target), spec, folder)
+    return cpu.load_tiers(spec, folder) if target == "cpu" else tiered.load(backend(target), spec, folder)

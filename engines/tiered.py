@@ -106,7 +106,10 @@ def build(backend: Backend, spec: EngineSpec, folder: Path) -> None:
         later, place = _later(spec, folder)
         place.mkdir()
         try:
-            build(backend if backend is cpu or backend.SERVES_DENSE else cpu, later, place)
+            if backend.SERVES_DENSE:
+                build(backend, later, place)
+            else:
+                cpu.build_tiers(later, place)
         except Unsupported as error:
             raise Unsupported(f"its {place.name} tier cannot be built: {error}") from error
 
@@ -115,14 +118,10 @@ def load(backend: Backend, spec: EngineSpec, folder: Path) -> Engine:
     first = spec.tiers[0]
     with ExitStack() as on_failure:
         engine = on_failure.enter_context(backend.load(first.model, folder, spec.options))
-        if first.proven_range and not isinstance(engine, TieredEngine):
-            engine = _FirstTier(engine)
         spec.describe(engine)
         if first.proven_range:
-            later_backend = backend if backend is cpu or backend.SERVES_DENSE else cpu
-            later_tiers = load(later_backend, *_later(spec, folder))
-            if not isinstance(later_tiers, TieredEngine):
-                _later(spec, folder)[0].describe(later_tiers := _FirstTier(later_tiers))
+            later = _later(spec, folder)
+            later_tiers = load(backend, *later) if backend.SERVES_DENSE else cpu.load_tiers(*later)
             engine.hand_over_to(later_tiers, first.proven_range)
         on_failure.pop_all()
     return engine
@@ -130,17 +129,3 @@ def load(backend: Backend, spec: EngineSpec, folder: Path) -> Engine:
 
 def _later(spec: EngineSpec, folder: Path) -> tuple[EngineSpec, Path]:
     return replace(spec, tiers=spec.tiers[1:]), folder / spec.tiers[1].name
-
-
-class _FirstTier(TieredEngine):
-    """Gives tiers to an engine that has one model."""
-
-    def __init__(self, engine) -> None:
-        super().__init__(engine.input_shape, engine.outputs, engine.options)
-        self.target, self._engine, self.path_sizes = engine.target, engine, engine.path_sizes
-
-    def run(self, features: Floats, out: Floats) -> None:
-        self._engine(features, out)
-
-    def layers(self):
-        return self._engine.layers()

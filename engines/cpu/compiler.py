@@ -1,78 +1,157 @@
-"""Compile native routines with Numba, once for each machine."""
+"""ONNX → Graph → schedule → one LLVM module → libmodel.so."""
 
-import hashlib
-import inspect
-import re
-import threading
-from collections.abc import Callable
+import json
+import platform
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
-from types import FunctionType
-from typing import Any
 
-import numba
-from llvmlite import ir
-from numba.extending import intrinsic
+import numpy as np
 
-from sparsegate.engines.cpu.vector import I64, Value
+from sparsegate.engines import graph as g
+from sparsegate.engines.cpu import elf, fixed_point, header, isa, machine_code
+from sparsegate.engines.cpu.abi import LIBRARY, Description
+from sparsegate.engines.cpu.calls import Calls
+from sparsegate.engines.cpu.codegen import Model, ModelCode
+from sparsegate.engines.cpu.data import SYMBOL, Data
+from sparsegate.engines.cpu.engine import CpuEngine
+from sparsegate.engines.cpu.exports import Exports
+from sparsegate.engines.cpu.isa import Isa
+from sparsegate.engines.cpu.kernels.activations import LIBM_LOG_SOFTMAX
+from sparsegate.engines.cpu.library import Library
+from sparsegate.engines.decisions import DecisionRule
+from sparsegate.engines.engine import Floats, Options, rows_of
+from sparsegate.engines.errors import BadFeatures, BadRelease, Unsupported
+from sparsegate.engines.lowering import lower
+from sparsegate.engines.spec import EngineSpec
+from sparsegate.engines.tiers import DENSE, Tier
 
-Emit = Callable[..., Value | None]
-
-SOURCES = sorted(Path(__file__).parent.rglob("*.py"))
-FINGERPRINT = hashlib.sha256(b"".join(source.read_bytes() for source in SOURCES)).hexdigest()[:12]
-
-_routines: dict[str, Any] = {}
-_lock = threading.Lock()
+SEEDED_SAMPLES, MOST_TEST_SAMPLES = 8, 64
 
 
-def compiled(function: Callable[..., Any], signature: Any, name: str = "", **names: Any) -> Any:
-    """A cached C function. `names` are added to the globals that `function` sees."""
-    renamed = FunctionType(function.__code__, function.__globals__ | names)
-    # Numba names cache files after the function, and notices edits only in the function's own file.
-    renamed.__qualname__ = re.sub(r"\W", "_", f"{name or function.__name__}_{FINGERPRINT}")
+class Compiled:
+    """The code and the data of a library, for the given instruction sets, fastest first."""
+
+    def __init__(
+        self,
+        models: Sequence[Model],
+        options: Options,
+        paths: Sequence[Isa],
+        rule: DecisionRule | None = None,
+        identity: str = "",
+        feature_names: Sequence[str] = (),
+        test_samples: int = 0,
+    ) -> None:
+        self._options, self._data, self._paths = options, Data(), paths
+        shared: dict[tuple[Model, Isa], ModelCode] = {}
+        calls = [Calls(models, options, rule, path, self._data, shared) for path in paths]
+        self.description = _description(models, calls)
+        exports = Exports(calls, self.description, identity, feature_names, options.window, test_samples, self._data)
+        machine = "aarch64" if "neon" in paths[0].features else "x86_64"
+        self._self_test, self._object = exports.self_test, machine_code.object_file(exports.functions, machine)
+
+    def link(self) -> bytearray:
+        return elf.link(self._object, {SYMBOL: self._data.content})
+
+    def engine(self) -> CpuEngine:
+        only = self._paths[0].name if len(self._paths) == 1 else None
+        return CpuEngine(Library.from_bytes(self.link()), self._options, only)
+
+    def record_self_test(self, samples: Floats) -> None:
+        """Keep the outputs that this host gives. A sample that the engine refuses is left out."""
+        engine, answers = self.engine(), {}
+        for number, sample in enumerate(samples):
+            with suppress(BadFeatures):
+                answers[number] = engine(sample[None])[0]
+        self._self_test.record(self._data, samples[list(answers)], np.array(list(answers.values())), self._options)
+
+
+def build(spec: EngineSpec, folder: Path) -> None:
+    models = [_model(tier, spec.options) for tier in spec.tiers]
+    _check(models, spec)
+    samples = _test_samples(spec, models[0])
+    paths = [isa.chosen()] if spec.this_host_only else isa.BY_MACHINE[platform.machine()]
+    compiled = Compiled(models, spec.options, paths, spec.rule, spec.identity, spec.feature_names, len(samples))
+    compiled.record_self_test(samples)
+    (folder / LIBRARY).unlink(missing_ok=True)  # writing in place would change it under whoever has it loaded
+    (folder / LIBRARY).write_bytes(compiled.link())
+    header.write(spec, compiled.description, folder)
+
+
+def for_format_1(spec: EngineSpec, folder: Path) -> Library:
+    """Such a release has no library. Its ONNX file gives the bits that were gated, with its own `fine_rows`."""
+    settings = folder / "graph.json"
+    if not settings.exists() and not (folder / "chain.npz").exists():
+        raise BadRelease(f"{folder} has no {LIBRARY}: build the release again")
+    graph = _graph(spec.tiers[0].model, spec.options)
+    for op in graph.operations:
+        if isinstance(op, g.Normalize) and op.kind == "log_softmax":
+            op.kind = LIBM_LOG_SOFTMAX  # type: ignore[assignment]
+    model = Model(graph, json.loads(settings.read_text()).get("fine_rows") if settings.exists() else None)
+    compiled = Compiled([model], spec.options, [isa.chosen()], spec.rule, spec.identity, spec.feature_names)
+    return Library.from_bytes(compiled.link())
+
+
+def trial_outputs(graph: g.Graph, fine_rows: int | None, x: Floats) -> Floats:
+    return Compiled([Model(graph, fine_rows)], Options(), [isa.chosen()]).engine()(x)
+
+
+def _graph(model: Path, options: Options) -> g.Graph:
+    """A plain MLP reads its window as one row. In any other model, the rows follow time."""
+    graph = lower(model)
     try:
-        return numba.cfunc(signature, cache=True, error_model="numpy")(renamed)
-    except (RuntimeError, OSError):  # no folder is writable, or the disk is full
-        return numba.cfunc(signature, error_model="numpy")(renamed)
+        graph.chain()
+    except Unsupported:
+        return lower(model, options.window, options.features_first) if options.window > 1 else graph
+    return graph
 
 
-def routine(name: str, emit: Emit) -> int:
-    """The address of a function of four or seven int64, whose body `emit` writes. `name` must identify that body."""
-    with _lock:
-        if name not in _routines:
-            count = len(inspect.signature(emit).parameters)
-            signature = numba.int64(*[numba.int64] * count)
-            templates: dict[int, Callable[..., Any]] = {4: _four, 7: _seven}
-            _routines[name] = compiled(templates[count], signature, name, _body=_intrinsic(name, emit))
-        return int(_routines[name].address)
+def _model(tier: Tier, options: Options) -> Model:
+    graph, dense = _graph(tier.model, options), tier.name == DENSE
+    fine_rows = None if dense else fixed_point.fewest_fine_rows(graph, trial_outputs)
+    return Model(graph, fine_rows, tier.name, tier.proven_range, seldom=dense)
 
 
-def define(module: Any, name: str, emit: Emit) -> Any:
-    """Add a routine to an LLVM module."""
-    function = ir.Function(module, ir.FunctionType(I64, [I64] * len(inspect.signature(emit).parameters)), name)
-    function.attributes.add("nounwind")
-    function.attributes.alignstack = 64  # or spilled vectors straddle cache lines
-    builder = ir.IRBuilder(function.append_basic_block())
-    result = emit(*(Value(builder, argument) for argument in function.args))
-    builder.ret(I64(0) if result is None else result.raw)
-    return function
+def _check(models: Sequence[Model], spec: EngineSpec) -> None:
+    """Sizes become constants in code that checks nothing, so they must agree."""
+    shape, outputs, window = models[0].graph.input_shape, models[0].graph.outputs, spec.options.window
+    features, rest = divmod(int(np.prod(shape)), window)
+    if rest:
+        raise Unsupported(f"a sample of shape {shape} cannot hold a window of {window} rows")
+    for model in models:
+        if (model.graph.input_shape, model.graph.outputs) != (shape, outputs):
+            raise Unsupported(f"the {model.name} tier has other inputs or outputs than the {models[0].name} tier")
+        if model.proven_range and len(model.proven_range.low) != features:
+            raise Unsupported(f"the {model.name} tier's range is not of the {features} features of a row")
+    if spec.rule and not spec.rule.fits(outputs):
+        raise Unsupported(f"the decision rule does not fit a model of {outputs} outputs")
 
 
-def _intrinsic(name: str, emit: Emit) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        function = define(builder.module, name, emit)
-        function.linkage = "internal"
-        function.attributes.add("noinline")  # or Numba's wrapper gets a second copy, and compiling takes twice as long
-        return builder.call(function, [builder.extract_value(arguments[0], i) for i in range(len(function.args))])
-
-    return intrinsic(lambda context, arguments: (numba.int64(arguments), generate))
-
-
-_body: Any = None  # each routine's copy of the two functions below sees its own
-
-
-def _four(a: int, b: int, c: int, d: int) -> Any:
-    return _body((a, b, c, d))
+def _test_samples(spec: EngineSpec, first: Model) -> Floats:
+    shape = first.graph.input_shape
+    if spec.self_test is not None:
+        given = np.asarray(spec.self_test, np.float32).reshape(len(spec.self_test), *shape)
+        return given[np.linspace(0, len(given) - 1, min(len(given), MOST_TEST_SAMPLES), dtype=int)]
+    samples = np.random.default_rng(0).standard_normal((SEEDED_SAMPLES, *shape), np.float32)
+    if proven := first.proven_range:  # from the middle of the range to far beyond it
+        rows, scale = rows_of(samples, spec.options), np.array(proven.inverse_scale)
+        rows *= np.geomspace(0.25, 256, len(rows))[:, None, None] / np.where(scale > 0, scale, 1)
+        rows += proven.center
+    return samples
 
 
-def _seven(a: int, b: int, c: int, d: int, e: int, f: int, g: int) -> Any:
-    return _body((a, b, c, d, e, f, g))
+def _description(models: Sequence[Model], calls: Sequence[Calls]) -> Description:
+    graph, first = models[0].graph, calls[0].tiers[0]
+    weighted = [op for op in graph.operations if isinstance(op, g.Dense | g.Recurrent)]
+    return Description(
+        input_shape=list(graph.input_shape),
+        outputs=graph.outputs,
+        tiers=[model.name for model in models],
+        tile=models[0].windows.tile,
+        multiplications=sum(op.size * op.layer.weight.shape[1] for op in weighted),
+        int16_multiplications=first.int16_multiplications,
+        stream_reason=calls[0].stream_reason,
+        layers={path.isa.name: [asdict(layer) for layer in path.tiers[0].layers] for path in calls},
+        weight_bytes={path.isa.name: path.tiers[0].weight_bytes for path in calls},
+    )

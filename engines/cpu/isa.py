@@ -1,17 +1,15 @@
 """All that differs between instruction sets. The layer logic is written once, over this."""
 
-import functools
 import os
+import platform
 from dataclasses import dataclass
 
-import numba
-from numba.core.codegen import get_host_cpu_features
+import llvmlite.binding as llvm
 
-from sparsegate.engines.cpu.activations import ROUNDER
-from sparsegate.engines.cpu.vector import I8, I16, I32, Value, call, vector
-from sparsegate.engines.errors import HostLacks
+from sparsegate.engines.cpu.abi import CHOICE, no_such_path
+from sparsegate.engines.cpu.ir import I8, I16, I32, Value, call, vector
 
-CHOICE = "SPARSEGATE_CPU_PATH"
+ROUNDER = 1.5 * 2**23  # adding it rounds half to even, and leaves the integer in the low bits
 
 
 @dataclass(frozen=True)
@@ -23,7 +21,7 @@ class Isa:
     lanes: int  # 32-bit lanes in a register
     tile_rows: int  # rows whose sums fit in registers together, at two registers a row
 
-    shuffles = False  # has `shuffle`, which packed 2:4 weights need
+    shuffles = False  # has `shuffle_bytes`, which packed 2:4 weights need
     pairs = False  # multiplies through 16-bit pair sums, so its unsigned operand must not pass 128
 
     @property
@@ -35,6 +33,11 @@ class Isa:
         """Outputs whose weights are stored together."""
         return 2 * self.lanes
 
+    @property
+    def for_floats(self) -> "Isa":
+        """The path whose float kernels this one shares."""
+        return AVX2 if self == AVX_VNNI else self
+
     def dot(self, sums: Value, unsigned: Value, signed: Value) -> Value:
         """Add to each 32-bit lane the four products of its bytes."""
         unsigned, signed = unsigned.split(I16), signed.split(I16)
@@ -43,11 +46,18 @@ class Isa:
             sums = sums + (both << 16 >> 16) + (both >> 16)
         return sums
 
+    def dot_16(self, left: Value, right: Value) -> Value:
+        """In each 32-bit lane, the sum of the products of its halves."""
+        if "avx2" in self.features:
+            name = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}[self.lanes]
+            return call(name, left.type, left.split(I16), right.split(I16))
+        return (left << 16 >> 16) * (right << 16 >> 16) + (left >> 16) * (right >> 16)
+
     def to_bytes(self, floats: Value, lowest: int) -> Value:
         """Round 32 floats half to even, and saturate them at `lowest` and 127."""
-        return (floats.at_least(lowest).at_most(127) + ROUNDER).convert("bitcast", I32).convert("trunc", I8)
+        return (floats.max(lowest).min(127) + ROUNDER).convert("bitcast", I32).convert("trunc", I8)
 
-    def shuffle(self, table: Value, indices: Value) -> Value:
+    def shuffle_bytes(self, table: Value, indices: Value) -> Value:
         """Look up bytes by the low four bits of each index, within each 16 bytes."""
         name = {32: "llvm.x86.avx2.pshuf.b", 64: "llvm.x86.avx512.pshuf.b.512"}[table.lanes]
         return call(name, table.type, table, indices)
@@ -61,11 +71,11 @@ class Avx2(Isa):
 
     def to_bytes(self, floats: Value, lowest: int) -> Value:
         # A float too negative to convert becomes the least integer, and packing saturates.
-        quarters = (floats.pick(range(start, start + 8)).at_most(127) for start in range(0, 32, 8))
+        quarters = (floats.shuffle(range(start, start + 8)).min(127) for start in range(0, 32, 8))
         integers = [call("llvm.x86.avx.cvt.ps2dq.256", vector(I32, 8), quarter) for quarter in quarters]
         halves = (call("llvm.x86.avx2.packssdw", vector(I16, 16), *pair) for pair in (integers[:2], integers[2:]))
         packed = call("llvm.x86.avx2.packsswb", vector(I8, 32), *halves)  # each 16 bytes on their own
-        return packed.split(I32).pick((0, 4, 1, 5, 2, 6, 3, 7)).split(I8).at_least(lowest)
+        return packed.split(I32).shuffle((0, 4, 1, 5, 2, 6, 3, 7)).split(I8).max(lowest)
 
     @staticmethod
     def pair_sums(unsigned: Value, signed: Value) -> Value:
@@ -86,23 +96,27 @@ class Vnni(Isa):
         return call(name, sums.type, sums, unsigned.split(I32), signed.split(I32))
 
 
-AVX512_VNNI = Vnni("avx512-vnni", ("avx512f", "avx512bw", "avx512vl", "avx512vnni"), lanes=16, tile_rows=8)
-AVX_VNNI = Vnni("avx-vnni", ("avx2", "fma", "avxvnni"), lanes=8, tile_rows=4)
-AVX2 = Avx2("avx2", ("avx2", "fma"), lanes=8, tile_rows=4)
-PORTABLE = Isa("portable", (), lanes=4, tile_rows=4)
+_HASWELL = ("avx2", "fma", "bmi", "bmi2", "popcnt")
+_CASCADE_LAKE = (*_HASWELL, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+AVX512_VNNI = Vnni("avx512-vnni", _CASCADE_LAKE, lanes=16, tile_rows=8)
+AVX_VNNI = Vnni("avx-vnni", (*_HASWELL, "avxvnni"), lanes=8, tile_rows=4)
+AVX2 = Avx2("avx2", _HASWELL, lanes=8, tile_rows=4)
+# With AVX2's lanes, as two registers, it shares AVX2's packed weights.
+PORTABLE = Isa("portable", ("sse2",), lanes=8, tile_rows=2)
+BY_MACHINE = {
+    "x86_64": (AVX512_VNNI, AVX_VNNI, AVX2, PORTABLE),
+    "aarch64": (Isa("portable", ("neon",), lanes=8, tile_rows=4),),
+}
 
 
-@functools.cache
-def available() -> tuple[Isa, ...]:
-    """The paths that Numba can compile for this host, fastest first."""
-    features = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
-    enabled = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
-    return tuple(isa for isa in (AVX512_VNNI, AVX_VNNI, AVX2, PORTABLE) if enabled.issuperset(isa.features))
+def available() -> list[Isa]:
+    """The paths that this host runs, fastest first."""
+    *faster, portable = BY_MACHINE[platform.machine()]
+    return [*(isa for isa in faster if all(map(llvm.get_host_cpu_features().get, isa.features))), portable]
 
 
 def chosen() -> Isa:
     paths = {isa.name: isa for isa in available()}
-    name = os.environ.get(CHOICE) or next(iter(paths))
-    if name not in paths:
-        raise HostLacks(f"{CHOICE} is '{name}', and this CPU runs only: {', '.join(paths)}")
+    if (name := os.environ.get(CHOICE) or next(iter(paths))) not in paths:
+        raise no_such_path(paths)
     return paths[name]

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
+from cpu_paths import graph_engine
 from onnx_chains import write_chain
 from onnx_windows import WindowModel
 from small_job import run
@@ -20,8 +21,6 @@ from sparsegate.bench.roofline import Roofline
 from sparsegate.bench.work import works
 from sparsegate.engines import onnx_runtime, reference
 from sparsegate.engines.baseline import dense_baseline
-from sparsegate.engines.cpu.chain import Chain
-from sparsegate.engines.cpu.sequence.engine import GraphEngine
 from sparsegate.engines.engine import Options
 from sparsegate.engines.lowering import lower
 from sparsegate.engines.timing import Timing
@@ -37,7 +36,7 @@ def model(tmp_path_factory):
 
 
 def engine_of(model):
-    return Chain(lower(model).chain(), (20,), Options())
+    return graph_engine(lower(model), Options())
 
 
 def entry(name, role, precision, p50, error=0.0, best=None):
@@ -82,7 +81,7 @@ def test_products_in_16_bits_are_set_against_their_own_rate(tmp_path):
     lstm = WindowModel(0, rows=10, channels=6)
     lstm.recurrent("LSTM", 64, "forward")
     path = lstm.head(tmp_path / "lstm.onnx", "last")
-    engine = GraphEngine(lower(path, 10), lstm.options, fine_rows=4)
+    engine = graph_engine(lower(path, 10), lstm.options, fine_rows=4)
     macs = works(engine, path, INPUTS, [2])[2].macs
     gate = 64 * 64  # the last four rows keep one gate of their four in float
     assert macs == {"fp32": 2 * (10 * 6 * 256 + 4 * gate + 64 * 3), "int16": 2 * (6 * 4 + 4 * 3) * gate, "int8": 0}

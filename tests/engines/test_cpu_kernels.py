@@ -1,19 +1,22 @@
 """The kernels' arithmetic on every instruction set, against NumPy."""
 
-import ctypes
-import os
+import itertools
+import shutil
 import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from cpu_paths import PATHS, before_a_guard_page, engine_of, layer, passing, row_by_row, two_of_four
+from cpu_paths import PATHS, before_a_guard_page, engine_of, graph_of, layer, passing, row_by_row, two_of_four
 
 from sparsegate.engines import reference
-from sparsegate.engines.cpu.compiler import routine
-from sparsegate.engines.cpu.layer import PackedLayer
-from sparsegate.engines.cpu.records import emit_layer
+from sparsegate.engines.cpu import isa, machine_code
+from sparsegate.engines.cpu.codegen import Model
+from sparsegate.engines.cpu.compiler import Compiled
+from sparsegate.engines.cpu.data import Data
+from sparsegate.engines.cpu.ir import F32, I64, POINTER, define, loop
+from sparsegate.engines.cpu.kernels.linear import PackedLayer
+from sparsegate.engines.engine import Options
 from sparsegate.engines.graph import POINTWISE, Activation, Linear
 
 every_path = pytest.mark.parametrize("path", PATHS, ids=lambda path: path.name)
@@ -29,9 +32,10 @@ def counting(weight):
 
 @every_path
 @pytest.mark.parametrize("kind", ["int8", "2:4"])
-def test_int8_chains_equal_numpy_to_the_bit(path, kind):
-    rng = np.random.default_rng(0)
-    for _ in range(12):
+@pytest.mark.parametrize("models", [2, pytest.param(14, marks=pytest.mark.slow)])
+def test_int8_chains_equal_numpy_to_the_bit(path, kind, models):
+    rng = np.random.default_rng([models, kind == "int8"])
+    for _ in range(models):
         widths = rng.choice(AWKWARD, rng.integers(2, 6))
         activations = rng.choice(["relu", "relu", "identity", "leaky_relu"], len(widths) - 1)
         layers = [layer(rng, *widths[at : at + 2], kind, str(after)) for at, after in enumerate(activations)]
@@ -108,9 +112,10 @@ def test_quantizing_rounds_half_to_even_and_saturates(path):
         np.testing.assert_array_equal(engine(x.repeat(2, 0)), np.clip(np.rint(x), lowest, 127).repeat(2, 0))
 
 
-def test_mixed_chains_give_the_same_bits_on_every_path_and_at_every_batch_size():
+@pytest.mark.parametrize("heads", [(3, 9), pytest.param((1, 3, 7, 40), marks=pytest.mark.slow)])
+def test_mixed_chains_give_the_same_bits_on_every_path_and_at_every_batch_size(heads):
     rng = np.random.default_rng(2)
-    for head in (1, 3, 3, 7, 9, 40):
+    for head in heads:
         widths = [*rng.choice(AWKWARD[5:], 4), head]
         kinds = ["float", rng.choice(["float", "2:4"]), rng.choice(["float", "int8"]), "float"]
         after = ["relu", "relu", "leaky_relu", "identity"]
@@ -130,7 +135,7 @@ def test_mixed_chains_give_the_same_bits_on_every_path_and_at_every_batch_size()
 def test_activations(kind, paths):
     sizes = np.geomspace(1e-20, 1e30, 370)
     x = np.concatenate([np.linspace(-12, 12, 3700), sizes, -sizes]).astype(np.float32).reshape(-1, 37)
-    for alpha in (0.1, 1.5, -0.5):
+    for alpha in (0.1, 1.5, -0.5) if kind in ("leaky_relu", "elu") else (0,):
         first, *others = (engine_of([passing(37, kind, alpha)], path)(x) for path in paths)
         expected = reference.activate(Activation(kind, alpha), x)
         usual = abs(x).max(1) < 100 if "softmax" in kind else slice(None)  # beyond that the reference loses digits
@@ -140,25 +145,52 @@ def test_activations(kind, paths):
 
 
 @every_path
-def test_a_layer_stays_inside_its_input_its_output_and_its_scratch_space(path):
+@pytest.mark.parametrize("kind", ["float", "int8", "2:4"])
+@pytest.mark.parametrize(
+    "shapes",
+    [[(33, 7), (36, 201)], pytest.param([(1, 1), (3, 200), (17, 3), (100, 17), (260, 260)], marks=pytest.mark.slow)],
+    ids=["some", "more"],
+)
+def test_a_layer_stays_inside_its_input_its_output_and_its_scratch_space(path, kind, shapes):
     rng = np.random.default_rng(3)
-    apply = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 8)(routine("apply a layer", emit_layer))
-    shapes = [(1, 1), (3, 200), (17, 3), (33, 7), (36, 333), (100, 17), (260, 260)]
-    for (inputs, outputs), kind, rows, after_relu in (
-        (shape, kind, rows, after_relu)
-        for shape in shapes
-        for kind in ("float", "int8", "2:4")
-        for rows in (1, 4, 15)
-        for after_relu in (False, True)
-    ):
-        linear = layer(rng, inputs, outputs, kind)
-        packed = PackedLayer(linear, after_relu, often_zero=after_relu, isa=path)
-        x = before_a_guard_page(rng.uniform(0.1, 3, (rows, inputs)).astype(np.float32))
-        out = before_a_guard_page(np.full((rows, outputs), np.nan, np.float32))
-        scratch = before_a_guard_page(np.full(packed.scratch_bytes(rows), 0xFF, np.uint8))
-        places = x.ctypes.data, 4 * inputs, out.ctypes.data, 4 * outputs, rows, scratch.ctypes.data
-        assert apply(packed.address, *places) == 0
-        np.testing.assert_allclose(out, reference.linear(linear, x), atol=1e-5)
+    for (inputs, outputs), after_relu in itertools.product(shapes, (False, True)):
+        linear, data = layer(rng, inputs, outputs, kind), Data()
+        packed = PackedLayer(linear, path, data.place, after_relu, after_relu)
+
+        def apply(x, out, scratch, rows, packed=packed):
+            return packed.apply(x, packed.inputs, out, packed.outputs, scratch, rows, single=True)
+
+        library = machine_code.loaded(define(path, apply, [POINTER] * 3 + [I64], "apply"), data=data)
+        for rows in (1, 4, 15):
+            x = before_a_guard_page(rng.uniform(0.1, 3, (rows, inputs)).astype(np.float32))
+            out = before_a_guard_page(np.full((rows, outputs), np.nan, np.float32))
+            scratch = before_a_guard_page(np.full(packed.scratch_bytes(rows), 0xFF, np.uint8))
+            assert library.call("apply", x.ctypes.data, out.ctypes.data, scratch.ctypes.data, rows) == 0
+            np.testing.assert_allclose(out, reference.linear(linear, x), atol=1e-5)
+
+
+@pytest.mark.skipif(isa.AVX2 not in PATHS, reason="compares with the FMA of x86")
+def test_fma_in_software_rounds_as_the_instruction_does():
+    """The first products lie just beside a tie between two floats, where rounding twice goes the wrong way."""
+    rng = np.random.default_rng(0)
+    small = rng.integers(1, 200, 5000) * 2.0**-23
+    near_ties = [1 + small, (1 - small) * rng.choice([-1, 1], 5000), 2.0**24 + 2 * rng.integers(1, 999, 5000)]
+    special = np.array(list(itertools.product([0, -0.0, 1e-45, 1e-30, -1, 3e38, np.inf, np.nan], repeat=3))).T
+    anything = rng.standard_normal((3, 50_000)) * 10.0 ** rng.integers(-22, 22, (3, 50_000))
+    operands = np.ascontiguousarray(np.hstack([near_ties, special, anything]).T, np.float32)
+
+    def emit(x, out, count):
+        with loop(count) as n:
+            left, right, addend = (x.at(n * 12 + 4 * place).load(F32) for place in range(3))
+            out.at(n * 4).store(left.fma(right, addend))
+
+    found = np.empty((2, len(operands)), np.float32)
+    for path, out in zip((isa.PORTABLE, isa.AVX2), found, strict=True):
+        library = machine_code.loaded(define(path, emit, [POINTER, POINTER, I64], "emit"))
+        library.call("emit", operands.ctypes.data, out.ctypes.data, len(out))
+    np.testing.assert_array_equal(*found)
+    left, right, addend = operands[:5000].T.astype(np.float64)
+    assert (np.float32(left * right + addend) != found[1, :5000]).any()
 
 
 @every_path
@@ -170,37 +202,13 @@ def test_a_row_of_zeros_gives_the_bias(path, kind):
     np.testing.assert_array_equal(engine(-np.ones((1, 40), np.float32))[0], wide.bias)
 
 
-CROSS_COMPILE = """
-import numpy as np
-from cpu_paths import engine_of, layer
-from sparsegate.engines.cpu import compiler
-
-rng = np.random.default_rng(0)
-engine = engine_of([layer(rng, 64, 64), layer(rng, 64, 256, "2:4")])
-print(engine.isa.name)
-for name, function in compiler._routines.items():
-    if "tiles" in name or "columns" in name:
-        lines = [line for line in function._library.get_asm_str().splitlines() if "vpdpbusd" in line]
-        print(len(lines), sum("zmm" in line for line in lines), sum("{vex}" in line for line in lines))
-"""
-
-
-@pytest.mark.skipif(len(PATHS) == 1, reason="needs an x86 LLVM")
-@pytest.mark.parametrize(
-    ("cpu", "features", "name", "column"),
-    [
-        ("cascadelake", "+avx512f,+avx512bw,+avx512vl,+avx512vnni", "avx512-vnni", 1),
-        pytest.param("alderlake", "+avx2,+fma,+avxvnni", "avx-vnni", 2, marks=pytest.mark.slow),
-    ],
-)
-def test_a_vnni_host_chooses_its_path_and_compiles_it_to_vpdpbusd(cpu, features, name, column, tmp_path):
-    """Numba compiles for the other CPU. Nothing is run."""
-    settings = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
-    environment = os.environ | settings | {"PYTHONPATH": os.pathsep.join(sys.path), "SPARSEGATE_CPU_PATH": ""}
-    done = subprocess.run([sys.executable, "-c", CROSS_COMPILE], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    chosen, *routines = done.stdout.splitlines()
-    assert chosen == name
-    assert len(routines) == 4
-    for counts in (list(map(int, line.split())) for line in routines):
-        assert counts[0] == counts[column] >= 8
+@pytest.mark.skipif(isa.AVX2 not in PATHS or not shutil.which("objdump"), reason="needs x86 and objdump")
+@pytest.mark.parametrize(("path", "mark"), [(isa.AVX512_VNNI, "zmm"), (isa.AVX_VNNI, "{vex}")], ids=["512", "256"])
+def test_a_vnni_path_compiles_to_vpdpbusd_on_any_host(path, mark, tmp_path):
+    rng = np.random.default_rng(0)
+    model = Model(graph_of([layer(rng, 64, 64), layer(rng, 64, 256, "2:4")]))
+    (tmp_path / "library").write_bytes(Compiled([model], Options(), [path]).link())
+    listing = subprocess.check_output(["objdump", "-d", tmp_path / "library"], text=True)
+    products = [line for line in listing.splitlines() if "vpdpbusd" in line]
+    assert len(products) >= 32
+    assert all(mark in line for line in products)

@@ -159,7 +159,7 @@ def test_a_second_tier_that_does_not_load_frees_the_first(monkeypatch, tmp_path)
     def refuse(*_):
         raise BadRelease("damaged")
 
-    monkeypatch.setattr("sparsegate.engines.cpu.load", refuse)
+    monkeypatch.setattr("sparsegate.engines.cpu.load_tiers", refuse)
     with pytest.raises(BadRelease, match="damaged") as failure:  # whose traceback keeps the first tier alive
         targets.load("resident", model.spec, folder)
     assert failure.traceback

@@ -5,10 +5,14 @@ import mmap
 
 import numpy as np
 
+from sparsegate.engines import cpu
 from sparsegate.engines.cpu import isa
-from sparsegate.engines.cpu.chain import Chain
+from sparsegate.engines.cpu.codegen import Model
+from sparsegate.engines.cpu.compiler import Compiled
 from sparsegate.engines.engine import Options
-from sparsegate.engines.graph import Activation, Linear
+from sparsegate.engines.graph import Activation, Dense, Graph, Input, Linear, Slide
+from sparsegate.engines.spec import EngineSpec
+from sparsegate.engines.tiers import MAIN, Tier
 
 
 class EmulatedVnni(isa.Isa):
@@ -16,18 +20,41 @@ class EmulatedVnni(isa.Isa):
 
     shuffles = True
 
-    def shuffle(self, table, indices):
-        low, high = (isa.AVX2.shuffle(table.pick(half), indices.pick(half)) for half in (range(32), range(32, 64)))
-        return low.pick(range(64), high)
+    def shuffle_bytes(self, table, indices):
+        halves = range(32), range(32, 64)
+        low, high = (isa.AVX2.shuffle_bytes(table.shuffle(half), indices.shuffle(half)) for half in halves)
+        return low.shuffle(range(64), high)
+
+    def dot_16(self, left, right):
+        return isa.PORTABLE.dot_16(left, right)
 
 
-PATHS = list(isa.available())
+PATHS = isa.available()
 if isa.AVX2 in PATHS and isa.AVX512_VNNI not in PATHS:
-    PATHS.append(EmulatedVnni("emulated-vnni", (), isa.AVX512_VNNI.lanes, isa.AVX512_VNNI.tile_rows))
+    PATHS.append(EmulatedVnni("emulated-vnni", isa.AVX2.features, isa.AVX512_VNNI.lanes, isa.AVX512_VNNI.tile_rows))
+
+
+def graph_of(layers):
+    operations = [Input("features", (), 1, layers[0].weight.shape[1])]
+    for own in layers:
+        outputs, inputs = own.weight.shape
+        operations.append(Dense(own.name, (operations[-1],), 1, outputs, Slide(1), Slide(1), inputs, own))
+    return Graph((operations[0].width,), operations[-1].width, operations)
+
+
+def graph_engine(graph, options, path=None, fine_rows=None):
+    return Compiled([Model(graph, fine_rows)], options, [path or isa.chosen()]).engine()
 
 
 def engine_of(layers, path=None, **options):
-    return Chain(layers, layers[0].weight.shape[1:], Options(**options), path)
+    return graph_engine(graph_of(layers), Options(**options), path)
+
+
+def built(model, options):
+    """Through the files, for this host's instruction set."""
+    spec = EngineSpec((Tier(MAIN, model),), options, this_host_only=True)
+    cpu.build_tiers(spec, model.parent)
+    return cpu.load_tiers(spec, model.parent)
 
 
 def two_of_four(weight, rng):

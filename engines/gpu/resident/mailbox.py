@@ -5,15 +5,31 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
-from llvmlite import ir
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from sparsegate.engines.cpu.compiler import compiled
-from sparsegate.engines.cpu.driver import Status
+from sparsegate.engines.cpu import machine_code
+from sparsegate.engines.cpu.abi import Status
+from sparsegate.engines.cpu.ir import (
+    I32,
+    I64,
+    POINTER,
+    Baseline,
+    Function,
+    Value,
+    Variable,
+    define,
+    loop,
+    repeat,
+    return_if,
+    when,
+)
+from sparsegate.engines.cpu.kernels.python_entry import python_entry
+from sparsegate.engines.cpu.kernels.ranges import not_finite
 from sparsegate.engines.cpu.python_call import python_call
+from sparsegate.engines.cpu.range_test import if_inside
+from sparsegate.engines.engine import Options
+from sparsegate.engines.tiers import ProvenRange
 
 STOP = -1
 LAST_REQUEST = 2**31 - 2  # numbers start again with each launch, so they never wrap inside a kernel
@@ -32,9 +48,16 @@ class Mailbox:
         self._inbox, self._outbox, self.outputs = inbox, outbox, outputs
         self._state = np.array([inbox.ctypes.data, outbox.ctypes.data, len(inbox), outputs, LAST_REQUEST, 0, 0])
 
-    def sender(self, input_shape: tuple[int, ...], most_rows: int = sys.maxsize) -> Callable[[object, object], Any]:
-        """A `python_call` that sends each row and waits for its answer."""
-        return python_call(_native().address, self._state.ctypes.data, input_shape, self.outputs, most_rows)
+    def sender(
+        self,
+        input_shape: tuple[int, ...],
+        most_rows: int = sys.maxsize,
+        only: tuple[ProvenRange, Options] | None = None,
+    ) -> Callable[[object, object], Any]:
+        """A `python_call` that sends each row and waits for its answer. It declines a batch that may leave `only`."""
+        function = if_inside(*only, then=_native()) if only else _native()
+        library = machine_code.loaded(function, python_entry())
+        return python_call(library, function.name, self._state.ctypes.data, input_shape, self.outputs, most_rows)
 
     def take_rows_done(self) -> int:
         """How many rows the last send finished."""
@@ -52,69 +75,31 @@ class Mailbox:
 
 
 @functools.cache
-def _native() -> Any:
-    return compiled(_exchange, numba.int64(*[numba.int64] * 4), "resident_exchange")
+def _native() -> Function:
+    return define(Baseline(), _exchange, [POINTER] * 3 + [I64], "resident_exchange")
 
 
-def _exchange(context: int, features: int, out: int, rows: int) -> int:
-    state = numba.carray(_pointer(context), ROWS_DONE + 1, np.int64)
-    bits = numba.carray(_pointer(features), (rows, state[INPUTS]), np.uint32)
-    answers = numba.carray(_pointer(out), (rows, state[OUTPUTS]), np.uint32)
-    inbox, outbox = state[INBOX], state[OUTBOX]
-    state[ROWS_DONE] = 0
-    finite = True
-    for word in bits.ravel():
-        finite &= word & 0x7F800000 != 0x7F800000
-    if not finite:
-        return NOT_FINITE
-    for row in range(rows):
-        request = state[ANSWERED] + 1
-        if request > state[LIMIT]:
-            return GONE
-        for place in range(bits.shape[1]):
-            _poke(inbox + 8 * place, request << 32 | bits[row, place])
-        place = 0
-        for _ in range(SPINS + answers.shape[1]):
-            got = _peek(outbox + 8 * place)
-            if got >> 32 == STOP:
-                return GONE
-            if got >> 32 == request:
-                answers[row, place] = got & 0xFFFFFFFF
-                place += 1
-                if place == answers.shape[1]:
-                    break
-        else:
-            return WAITING
-        state[ANSWERED], state[ROWS_DONE] = request, row + 1
+def _exchange(state: Value, features: Value, out: Value, rows: Value) -> int:
+    """Atomic loads and stores are never split, and never hoisted out of the spin loop."""
+    inbox, outbox = (state.at(8 * word).load(POINTER) for word in (INBOX, OUTBOX))
+    inputs, outputs, limit = (state.at(8 * word).load(I64) for word in (INPUTS, OUTPUTS, LIMIT))
+    state.at(8 * ROWS_DONE).store(0)
+    return_if(not_finite(features, rows * inputs), NOT_FINITE)
+    with loop(rows) as row:
+        request = state.at(8 * ANSWERED).load(I64) + 1
+        return_if(request > limit, GONE)
+        with loop(inputs) as place:
+            bits = features.at((row * inputs + place) * 4).load(I32).convert("zext", I64)
+            inbox.at(8 * place).store_atomic(request << 32 | bits, "monotonic")
+        received, spins = Variable(0), Variable(0)
+        with repeat(lambda: received.value < outputs):
+            return_if(spins.value >= outputs + SPINS, WAITING)
+            spins.value += 1
+            got = outbox.at(8 * received.value).load_atomic("acquire")
+            return_if((got >> 32).equals(STOP), GONE)
+            with when((got >> 32).equals(request)):
+                out.at((row * outputs + received.value) * 4).store(got.convert("trunc", I32))
+                received.value += 1
+        state.at(8 * ANSWERED).store(request)
+        state.at(8 * ROWS_DONE).store(row + 1)
     return DONE
-
-
-def _builtin(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Any]:
-    return signature, lambda context, builder, _, arguments: emit(builder, *arguments)
-
-
-def _word(builder: Any, address: Any) -> Any:
-    return builder.inttoptr(address, ir.IntType(64).as_pointer())
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _pointer(_: Any, address: Any) -> Any:
-    byte = ir.IntType(8).as_pointer()
-    return _builtin(numba.types.voidptr(numba.int64), lambda builder, address: builder.inttoptr(address, byte))
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _peek(_: Any, address: Any) -> Any:
-    """A load that is never split, and never hoisted out of a spin loop."""
-    return _builtin(numba.int64(numba.int64), lambda builder, at: builder.load_atomic(_word(builder, at), "acquire", 8))
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _poke(_: Any, address: Any, word: Any) -> Any:
-    """A store that is never split."""
-
-    def emit(builder: Any, at: Any, word: Any) -> Any:
-        builder.store_atomic(word, _word(builder, at), "monotonic", 8)
-        return word
-
-    return _builtin(numba.int64(numba.int64, numba.int64), emit)

@@ -1,0 +1,215 @@
+"""The functions that serve samples on one instruction set: each sample goes to its tier, in a batch or in a stream."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from sparsegate.engines.cpu.abi import Status
+from sparsegate.engines.cpu.codegen import Model, ModelCode
+from sparsegate.engines.cpu.data import Data, HotData
+from sparsegate.engines.cpu.ir import (
+    F32,
+    F64,
+    I64,
+    POINTER,
+    Index,
+    Value,
+    Variable,
+    as_value,
+    builder,
+    call,
+    copy,
+    define,
+    either,
+    loop,
+    repeat,
+    return_if,
+    round_up,
+    when,
+)
+from sparsegate.engines.cpu.isa import AVX2, Isa
+from sparsegate.engines.cpu.kernels import decision, ranges
+from sparsegate.engines.cpu.kernels.rows import LINE
+from sparsegate.engines.cpu.records import OpenModel, Slot, Stream
+from sparsegate.engines.cpu.schedule import why_nothing_is_cached
+from sparsegate.engines.decisions import DecisionRule
+from sparsegate.engines.engine import Options
+
+DONE = Status.DONE.value
+CALL = [POINTER, POINTER, POINTER, I64]
+GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64  # multiplying by it spreads neighbouring addresses over the high bits
+
+
+class Calls:
+    def __init__(
+        self,
+        models: Sequence[Model],
+        options: Options,
+        rule: DecisionRule | None,
+        isa: Isa,
+        data: Data,
+        shared: dict[tuple[Model, Isa], ModelCode],
+    ) -> None:
+        """`shared` holds the code of the seldom used tiers, which all the paths that have AVX2 take from that one."""
+        self.isa, self.hot, self.tiers = isa, HotData(data), []
+        for model in models:
+            key = model, AVX2 if model.seldom and "avx2" in isa.features else isa
+            self.tiers.append(shared.get(key) or shared.setdefault(key, ModelCode(*key, data, self.hot)))
+        first, graph = self.tiers[0], models[0].graph
+        self._window, self._features_first = options.window, options.features_first and options.window > 1
+        self._inputs, self._outputs = math.prod(graph.input_shape), graph.outputs
+        self._features = self._inputs // self._window
+        self._ranges = [self.hot.offset(ranges.packed(model.proven_range)) for model in models if model.proven_range]
+
+        self.stream_reason = why_nothing_is_cached(models[0].ticks, options.window)
+        self._keeps_window = bool(self.stream_reason or self._ranges)
+        self._shift = 4 if self._features_first else 4 * self._features  # the bytes by which a tick moves the sample
+        window_bytes = round_up(4 * self._inputs + self._window * self._shift, LINE) if self._keeps_window else 0
+        self._cache_start = Stream.size(len(models)) + window_bytes
+        self.stream_bytes = self._cache_start + (0 if self.stream_reason else first.slide.memory_bytes)
+        self.slot_bytes = Slot.size(len(models)) + max(tier.windows.memory_bytes for tier in self.tiers)
+
+        def decide(outputs: Value, previous: Value) -> Value:
+            return decision.position(rule, self._outputs, outputs, previous)
+
+        self._tier_of = define(isa, self._emit_tier_of, [POINTER] * 2, inline=True)
+        self._answer = define(isa, self._emit_answer, [POINTER] * 4 + [I64] * 2, inline=True)
+        self.functions = {
+            "run": define(isa, self._run, CALL),
+            "push": define(isa, self._push, CALL),
+            "tier_of": self._tier_of,
+            "decide": define(isa, decide, [POINTER, F64]),
+        }
+
+    def _contains(self, model: OpenModel, tier: int, x: Value, rows: int) -> Value:
+        bounds = model["weights"].at(self._ranges[tier])
+        return ranges.contains(self.isa.for_floats, self._features, rows, self._features_first, bounds, x).differs(0)
+
+    def _emit_tier_of(self, model: Value, sample: Value) -> int:
+        for tier in range(len(self._ranges)):
+            return_if(self._contains(OpenModel(model), tier, sample, self._window), tier)
+        return len(self._ranges)
+
+    def _emit_answer(self, model: Value, slot: Value, x: Value, out: Value, samples: Value, tier: Value) -> Value:
+        """For up to a tile of samples that belong to one tier."""
+        arguments, status = (OpenModel(model)["weights"], slot.at(Slot.size(len(self.tiers)))), Variable(DONE)
+        for number, code in enumerate(self.tiers):
+            with when(tier.equals(number)):
+                status.value = code.windows.function(*arguments, x, out, samples)
+        return status.value
+
+    def _run(self, model: Value, x: Value, out: Value, rows: Value) -> Value:
+        in_bytes, out_bytes, status = 4 * self._inputs, 4 * self._outputs, Variable(DONE)
+        return_if(rows <= 0, DONE)
+
+        def tier_of(sample: Value) -> Value:
+            return self._tier_of(model, x.at(sample * in_bytes))
+
+        def answer(first: Value, samples: Index, tier: Value) -> None:
+            status.value = self._answer(
+                model, slot.start, x.at(first * in_bytes), out.at(first * out_bytes), samples, tier
+            )
+            _count(slot, tier, samples, status.value)
+
+        lead = out.address - x.address
+        with (
+            _claimed(OpenModel(model)) as slot,
+            either((lead >= rows * in_bytes) | (lead + rows * out_bytes <= 0)) as (apart, overlapping),
+        ):
+            with apart:
+                first, tier = Variable(0), Variable(tier_of(as_value(0)))
+                with repeat(lambda: (first.value < rows) & status.value.equals(DONE)):
+                    own, tile = tier.value, as_value(self.tiers[0].model.windows.tile)
+                    for number, code in enumerate(self.tiers[1:], 1):
+                        tile = own.equals(number).select(code.model.windows.tile, tile)
+                    limit = (first.value + tile).min(rows)
+                    stop = Variable(first.value if self._ranges else limit)
+                    with repeat(lambda: (stop.value < limit) & tier.value.equals(own)):
+                        stop.value += 1
+                        with when(stop.value < rows):
+                            tier.value = tier_of(stop.value)
+                    answer(first.value, stop.value - first.value, own)
+                    first.value = stop.value
+            # No sample may overwrite one that is still to be read. First come those whose outputs end before the next
+            # sample begins, in order, and then the others from the last one back.
+            with overlapping, loop(2 * rows) as turn:
+                sample = (turn < rows).select(turn, 2 * rows - 1 - turn)
+                early = lead + (sample + 1) * (out_bytes - in_bytes) <= 0
+                with when(early.equals(turn < rows) & status.value.equals(DONE)):
+                    answer(sample, 1, tier_of(sample))
+        return status.value
+
+    def _push(self, handle: Value, x: Value, out: Value, rows: Value) -> Value:
+        """A row that is not finite changes nothing, and nor do those that came with it."""
+        stream, rows = Stream(handle), rows.max(0)
+        model, cache = OpenModel(stream["model"]), handle.at(self._cache_start)
+        return_if(ranges.not_finite(x, rows * self._features), Status.NOT_FINITE.value)
+        with loop(rows) as number:
+            self._take(stream, x.at(number * (4 * self._features)))
+        return_if(stream["tick"] < self._window, Status.FILLING.value)
+
+        tick, tier, status = stream["tick"] - 1, as_value(len(self._ranges)), Variable(DONE)
+        for earlier in reversed(range(len(self._ranges))):
+            tier = (tick >= stream.of_tier(earlier).load(I64)).select(earlier, tier)
+        with _claimed(model) as slot:
+            if not self.stream_reason:
+                with when(tier.equals(0)):
+                    status.value = self.tiers[0].latest_answer(cache, out, tick < stream["spoiled_until"])
+            if self._keeps_window:
+                with when(bool(self.stream_reason) or tier > 0):
+                    status.value = self._answer(model.start, slot.start, self._sample(stream), out, 1, tier)
+            _count(slot, tier, rows.min(1), status.value)
+        return status.value
+
+    def _take(self, stream: Stream, row: Value) -> None:
+        model, tick, cached_row = OpenModel(stream["model"]), stream["tick"], Variable(row)
+        for tier, bounds in enumerate(self._ranges):
+            with when(~self._contains(model, tier, row, 1)):
+                stream.of_tier(tier).store(tick + self._window)
+                if tier == 0:  # No answer will read it from the cache, where it could overflow: the center stands in.
+                    cached_row.value = model["weights"].at(bounds)
+        if self._keeps_window:
+            self._append(stream, row)
+        if not self.stream_reason:
+            cache = stream.start.at(self._cache_start)
+            with when(self.tiers[0].slide.function(model["weights"], cache, cached_row.value, tick).differs(0)):
+                stream["spoiled_until"] = tick + self._window
+        stream["tick"] = tick + 1
+
+    def _sample(self, stream: Stream) -> Value:
+        return stream.start.at(stream["shifts"] * self._shift + Stream.size(len(self.tiers)))
+
+    def _append(self, stream: Stream, row: Value) -> None:
+        """In either layout, moving the sample's start moves it on in time. It is copied back once in a window."""
+        stream["shifts"] += 1
+        with when(stream["shifts"].equals(self._window)):
+            latest, stream["shifts"] = self._sample(stream), 0
+            call("memmove", POINTER, self._sample(stream), latest, 4 * self._inputs - self._shift)
+        newest = self._sample(stream).at((self._window - 1) * self._shift)
+        if self._features_first:
+            with loop(4 * self._features, 4) as offset:
+                newest.at(offset * self._window).store(row.at(offset).load(F32))
+        else:
+            copy(newest, row, self._features, self.isa.lanes)
+
+
+@contextmanager
+def _claimed(model: OpenModel) -> Iterator[Slot]:
+    """Take a free slot. Each thread starts looking at a place of its own, so that they seldom touch the same flag."""
+    place = (call("pthread_self", I64) * GOLDEN_RATIO).unsigned_shift(32)
+    number = Variable((place * model["slot_count"]).unsigned_shift(32))
+
+    def busy() -> Value:
+        return Value(builder().atomic_rmw("xchg", model.slot(number.value).start.raw, I64(1), "acquire")).differs(0)
+
+    with repeat(busy):
+        number.value = (number.value + 1) % model["slot_count"]
+    slot = model.slot(number.value)
+    yield slot
+    slot.start.store_atomic(0, "release")
+
+
+def _count(slot: Slot, tier: Value, samples: Index, status: Value) -> None:
+    """Atomic only so that a reader sees whole numbers: these are a plain load and a plain store."""
+    counter = slot.of_tier(tier)
+    counter.store_atomic(counter.load_atomic("monotonic") + status.equals(DONE).select(samples, 0), "monotonic")

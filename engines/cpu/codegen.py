@@ -1,0 +1,209 @@
+"""Generate the code of one model for one instruction set: a step for each operation of its schedule."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from sparsegate.engines import graph as g
+from sparsegate.engines.cpu import fixed_point, schedule
+from sparsegate.engines.cpu.abi import Status
+from sparsegate.engines.cpu.data import Data, HotData
+from sparsegate.engines.cpu.ir import I64, POINTER, Function, Index, Value, Variable, copy, define, loop, return_if
+from sparsegate.engines.cpu.isa import Isa
+from sparsegate.engines.cpu.kernels import convolution, recurrent, rowwise
+from sparsegate.engines.cpu.kernels.activations import NON_NEGATIVE, OFTEN_ZERO
+from sparsegate.engines.cpu.kernels.gate_products import GateProducts
+from sparsegate.engines.cpu.kernels.linear import PackedLayer
+from sparsegate.engines.cpu.kernels.matrix import Matrix, Step
+from sparsegate.engines.cpu.kernels.packing import Array
+from sparsegate.engines.cpu.kernels.ranges import not_finite
+from sparsegate.engines.cpu.kernels.rows import LINE
+from sparsegate.engines.cpu.schedule import Schedule
+from sparsegate.engines.engine import LayerRun
+from sparsegate.engines.tiers import MAIN, ProvenRange
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """One tier."""
+
+    graph: g.Graph
+    fine_rows: int | None = None  # recurrences are in fixed point, with more care over that many last rows
+    name: str = MAIN
+    proven_range: ProvenRange | None = None
+    seldom: bool = False  # its weights stay in the file, in one layout
+
+    @cached_property
+    def windows(self) -> Schedule:
+        return schedule.for_windows(self.graph)
+
+    @cached_property
+    def ticks(self) -> Schedule:
+        return schedule.for_ticks(self.graph)
+
+
+@dataclass(frozen=True)
+class Routine:
+    function: Function
+    memory_bytes: int
+
+
+class ModelCode:
+    """Its functions take a pointer to the copy of `hot`, and one to working memory."""
+
+    def __init__(self, model: Model, isa: Isa, data: Data, hot: HotData) -> None:
+        self.model, self.isa, self._data, self._hot = model, isa, data, hot
+        self.layers: list[LayerRun] = []
+        self.weight_bytes, self.int16_multiplications = [0, 0], 0
+        self._packed: dict[g.Operation, PackedLayer] = {}
+        self._products: dict[g.Operation, recurrent.Products] = {}
+        in_fixed_point = fixed_point.readers_of_states(model.graph) if model.fine_rows else {}
+        for op in model.graph.operations:
+            if isinstance(op, g.Dense) and op not in in_fixed_point:
+                self._pack(op)
+            elif isinstance(op, g.Dense | g.Recurrent):
+                self._pack_gates(op, in_fixed_point.get(op))
+
+    @cached_property
+    def windows(self) -> Routine:
+        """(weights, memory, features, out, samples) -> status, for up to a tile. It writes `out` last, if at all."""
+        plan, graph = self.model.windows, self.model.graph
+
+        def windows(weights: Value, memory: Value, x: Value, out: Value, count: Value) -> Value:
+            sample, samples = graph.operations[0], count if plan.tile > 1 else 1
+            if self.model.proven_range is None:
+                return_if(not_finite(x, samples * sample.size), Status.NOT_FINITE.value)
+            matrices = _matrices(plan, memory, samples, 0)
+            if sample.rows == 1:
+                matrices[sample] = Matrix(x, 1, sample.width, sample.width, samples, 0, 0)
+            else:
+                rowwise.load_samples(matrices[sample], x, samples, graph.features_first, self.isa.lanes)
+            met_nan = self._steps(plan, weights, memory, matrices, samples)
+            return self._answer(out, matrices[graph.operations[-1]], samples, met_nan.differs(0))
+
+        return self._routine(plan, define(self.isa, windows, [POINTER] * 4 + [I64]))
+
+    @cached_property
+    def slide(self) -> Routine:
+        """(weights, memory, row, tick) -> whether a quantizer met a NaN.
+
+        It runs while the window fills too. What it makes of the missing rows has slid out by the first answer.
+        """
+        plan, sample = self.model.ticks, self.model.graph.operations[0]
+
+        def slide(weights: Value, memory: Value, row: Value, tick: Value) -> Value:
+            matrices = _matrices(plan, memory, 1, tick)
+            copy(matrices[sample].row(sample.rows - 1), row, sample.width, self.isa.lanes)
+            return self._steps(plan, weights, memory, matrices, 1)
+
+        return self._routine(plan, define(self.isa, slide, [POINTER] * 3 + [I64]))
+
+    def latest_answer(self, memory: Value, out: Value, spoiled: Value) -> Value:
+        """Of a stream that `slide` has fed."""
+        last = self.model.graph.operations[-1]
+        return self._answer(out, _matrix(self.model.ticks, last, memory, 1, 0), 1, spoiled)
+
+    def _answer(self, out: Value, result: Matrix, samples: Index, spoiled: Value) -> Value:
+        failed, size = spoiled | not_finite(result.row(0), samples * result.width), result.width * 4
+        with loop(failed.select(0, samples * size), size) as offset:
+            copy(out.at(offset), result.row(0).at(offset), result.width, self.isa.lanes)
+        return failed.select(Status.OVERFLOW.value, Status.DONE.value)
+
+    def _routine(self, plan: Schedule, function: Function) -> Routine:
+        needs = [0]
+        for op in plan.needed:
+            if isinstance(op, g.Recurrent):
+                needs.append(
+                    4 * recurrent.state_floats(op, plan.tile) + recurrent.scratch_bytes(op.width, op.source.width)
+                )
+            elif op in self._products:
+                needs.append(recurrent.scratch_bytes(op.source.width, 0))
+            elif isinstance(op, g.Dense):
+                needs.append(convolution.scratch_bytes(op, self._packed[op], plan.tile))
+        return Routine(function, plan.scratch + (max(needs) // LINE + 3) * LINE)
+
+    def _steps(
+        self, plan: Schedule, weights: Value, memory: Value, matrices: dict[g.Operation, Matrix], samples: Index
+    ) -> Value:
+        """Gives nonzero if a quantizer met a NaN."""
+        self._weights, met_nan = weights, Variable(0)
+        for op in self.model.graph.operations[1:]:
+            for rows in plan.computed(op):
+                sources = [matrices[source] for source in op.sources]
+                step = Step(self.isa, matrices[op], sources, memory.at(plan.scratch), samples, rows.start, rows.stop)
+                met_nan.value |= self._step(plan, memory, op, step)
+        return met_nan.value
+
+    def _step(self, plan: Schedule, memory: Value, op: g.Operation, step: Step) -> Index:
+        match op:
+            case g.Dense() if op in self._packed:
+                return convolution.dense(op, self._packed[op], plan.tile, step)
+            case g.Dense():
+                recurrent.from_states(self._products[op], step)
+            case g.Recurrent() if op in plan.states:
+                recurrent.in_flight(op, self._products[op], memory.at(plan.states[op]), step)
+            case g.Recurrent():
+                recurrent.along_time(op, self._products[op], step)
+            case g.Pool():
+                convolution.pool(op, step)
+            case g.Gather():
+                rowwise.gather(op.index, self._place, step)
+            case g.Concat():
+                rowwise.concat(step)
+            case g.Affine():
+                rowwise.affine(op, self._place, step)
+            case g.Combine():
+                rowwise.combine(op, step)
+            case g.Normalize(kind="layer_norm"):
+                rowwise.layer_norm(op, step)
+            case g.Normalize():
+                rowwise.activate(g.Activation(op.kind), op.group, step)
+            case g.Activate():
+                rowwise.activate(op.activation, op.width, step)
+            case _:
+                raise schedule.unknown(op)
+        return 0
+
+    def _place(self, array: Array) -> Value:
+        return self._data.place(array) if self.model.seldom else self._weights.at(self._hot.offset(array))
+
+    def _pack(self, op: g.Dense) -> None:
+        often_zero = op.rows == op.across.places == 1 and not self.model.seldom and _comes_from(OFTEN_ZERO, op.source)
+        self._packed[op] = layer = PackedLayer(
+            op.layer, self.isa, self._place, _comes_from(NON_NEGATIVE, op.source), often_zero
+        )
+        self._note(layer.description, *layer.weight_bytes)
+
+    def _pack_gates(self, op: g.Dense | g.Recurrent, cell: g.Recurrent | None) -> None:
+        """`cell` is the layer whose gates they are, where they are in fixed point."""
+        outputs = len(op.layer.weight)
+        precision, sigmoids = ("int16", outputs - cell.width) if cell else ("fp32", 0)  # the candidate is last
+        rows = max(op.rows - (self.model.fine_rows or 0), 0) if cell and not cell.backwards else 0
+        fine = GateProducts(op.layer, sigmoids, fixed_point.FINE_SPAN, self.isa, self._place)
+        coarse = GateProducts(op.layer, outputs, fixed_point.COARSE_SPAN, self.isa, self._place) if rows else None
+        self._products[op] = recurrent.Products(fine, coarse, rows)
+        self.int16_multiplications += fine.int16_weights * (op.rows - rows) + (
+            coarse.int16_weights * rows if coarse else 0
+        )
+        kernel = f"fused {op.kind}" if isinstance(op, g.Recurrent) else "gate products"
+        size = fine.weight_bytes + (coarse.weight_bytes if coarse else 0)
+        self._note(LayerRun(op.layer.name, precision, "no", f"{self.isa.name}: {kernel}"), size, size)
+
+    def _note(self, layer: LayerRun, *sizes: int) -> None:
+        self.layers.append(layer)
+        self.weight_bytes = [before + size for before, size in zip(self.weight_bytes, sizes, strict=True)]
+
+
+def _matrices(plan: Schedule, memory: Value, samples: Index, tick: Index) -> dict[g.Operation, Matrix]:
+    return {op: _matrix(plan, op, memory, samples, tick) for op in plan.needed}
+
+
+def _matrix(plan: Schedule, op: g.Operation, memory: Value, samples: Index, tick: Index) -> Matrix:
+    period = plan.reuse.get(op, schedule.NOTHING).period
+    return Matrix(memory.at(plan.offsets[op]), op.rows, op.width, plan.strides[op], samples, period, tick)
+
+
+def _comes_from(activations: frozenset[str], op: g.Operation) -> bool:
+    """Whether every value comes from one of these, with at most copying and pooling in between."""
+    if isinstance(op, g.Dense | g.Activate):
+        return (op.layer.activation if isinstance(op, g.Dense) else op.activation).kind in activations
+    return isinstance(op, g.Gather | g.Concat | g.Pool) and all(_comes_from(activations, one) for one in op.sources)

@@ -1,0 +1,37 @@
+"""The `cpu` target's test of a proven range, for other targets. In NumPy it takes longer than a small model does."""
+
+from collections.abc import Callable
+
+from sparsegate.engines.cpu import isa, machine_code
+from sparsegate.engines.cpu.abi import Status
+from sparsegate.engines.cpu.ir import I64, POINTER, Function, Index, Value, define, loop, return_if, table
+from sparsegate.engines.cpu.kernels import ranges
+from sparsegate.engines.cpu.kernels.python_entry import python_entry
+from sparsegate.engines.cpu.python_call import python_call
+from sparsegate.engines.engine import Floats, Options
+from sparsegate.engines.tiers import ProvenRange
+
+
+def if_inside(proven: ProvenRange, options: Options, then: Function | None = None) -> Function:
+    """A function of (context, features, out, samples) that goes on to `then` if every sample is surely inside.
+
+    Otherwise it gives DECLINED. That includes rows within rounding of the radius, which `proven.contains` must settle.
+    """
+    path, features = isa.available()[0], len(proven.low)
+
+    def guarded(context: Value, x: Value, out: Value, samples: Value) -> Index:
+        bounds = table("range", ranges.packed(proven, proven.sure_sum_of_squares).tobytes())
+        with loop(samples) as number:
+            sample = x.at(number * (4 * features * options.window))
+            inside = ranges.contains(path, features, options.window, options.features_first, bounds, sample)
+            return_if(inside.equals(0), Status.DECLINED.value)
+        return then(context, x, out, samples) if then else Status.DONE.value
+
+    return define(path, guarded, [POINTER] * 3 + [I64], "if_inside")
+
+
+def range_test(proven: ProvenRange, options: Options, input_shape: tuple[int, ...]) -> Callable[[Floats], bool]:
+    """Tells whether a batch is contiguous float32 of that shape, and all its samples are surely inside."""
+    function = if_inside(proven, options)
+    call = python_call(machine_code.loaded(function, python_entry()), function.name, 0, input_shape, outputs=0)
+    return lambda features: call(features, None).__class__ is not int

@@ -1,0 +1,221 @@
+"""Work out which rows of each operation matter, which survive when the window slides, and where they lie in memory."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparsegate.engines import graph as g
+from sparsegate.engines.cpu.kernels.gate_products import FLOAT_ROWS
+from sparsegate.engines.cpu.kernels.recurrent import state_floats
+from sparsegate.engines.cpu.kernels.rows import LINE, odd_lines
+from sparsegate.engines.errors import Unsupported
+
+MOST_SAMPLES = 72
+TILE_BYTES = 384 << 10  # the samples that run together should leave room for weights in the L2 cache
+ELEMENTWISE = g.Affine | g.Activate | g.Combine | g.Normalize  # these can overwrite their source
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """Each row `i` of `rows` equals row `i + 1` of the window `period` ticks before.
+
+    A stride of two in time doubles the period: odd and even ticks then see different rows.
+    """
+
+    period: int
+    rows: range
+
+
+NOTHING = Reuse(0, range(0))
+
+
+@dataclass(frozen=True)
+class Schedule:
+    graph: g.Graph
+    tile: int  # the most samples that run together
+    needed: dict[g.Operation, range]
+    reuse: dict[g.Operation, Reuse]  # empty for whole windows
+    strides: dict[g.Operation, int]  # floats from one sample's row to the next one's
+    # In bytes from the start of the working memory:
+    offsets: dict[g.Operation, int]
+    states: dict[g.Operation, int]  # of the recurrent layers that are in flight
+    scratch: int
+
+    def computed(self, op: g.Operation) -> list[range]:
+        """The rows that are needed and not kept from an earlier tick."""
+        rows = self.needed[op]
+        kept = self.reuse.get(op, NOTHING).rows or range(rows.stop, rows.stop)
+        return [part for part in (range(rows.start, kept.start), range(kept.stop, rows.stop)) if part]
+
+
+def for_windows(graph: g.Graph) -> Schedule:
+    return _laid_out(graph, _tile(graph), needed_rows(graph), {})
+
+
+def for_ticks(graph: g.Graph) -> Schedule:
+    needed = needed_rows(graph)
+    return _laid_out(graph, 1, needed, reusable_rows(graph, needed))
+
+
+def unknown(op: g.Operation) -> Unsupported:
+    return Unsupported(f"node '{op.name}' is a {type(op).__name__}, which the cpu compiler does not know")
+
+
+def needed_rows(graph: g.Graph) -> dict[g.Operation, range]:
+    """The rows that the outputs depend on. Under a last-step head, a causal convolution needs only the last few."""
+    marks = {step: np.zeros(step.rows, bool) for step in graph.operations}
+    marks[graph.operations[-1]][:] = True
+    needed = {}
+    for step in reversed(graph.operations):
+        used = np.flatnonzero(marks[step])
+        first, stop = (int(used[0]), int(used[-1]) + 1) if len(used) else (0, 0)
+        if isinstance(step, g.Recurrent):
+            first, stop = (first, step.rows) if step.backwards else (0, stop)
+        needed[step] = range(first, stop)
+        for source in step.sources:
+            read = _rows_read(step)[first:stop]
+            marks[source][read[(read >= 0) & (read < source.rows)]] = True
+    return needed
+
+
+def reusable_rows(graph: g.Graph, needed: dict[g.Operation, range]) -> dict[g.Operation, Reuse]:
+    sample, *steps = graph.operations
+    equal = {sample: Reuse(1, range(sample.rows - 1))}
+    for step in steps:
+        equal[step] = _reuse(step, [equal[source] for source in step.sources])
+    # Only a row that was computed on an earlier tick can be kept.
+    kept = {step: _overlap([equal[step].rows, needed[step][:-1]]) for step in steps}
+    return equal | {step: Reuse(equal[step].period, rows) if rows else NOTHING for step, rows in kept.items()}
+
+
+def in_flight(graph: g.Graph, needed: dict[g.Operation, range], reuse: dict[g.Operation, Reuse]) -> list[g.Recurrent]:
+    """The recurrent layers that can advance all the windows that have begun together, a step on each tick.
+
+    Their rows are then windows by age. Only the last one holds what it does in a single window, so whatever follows
+    must work row by row until it takes the last row alone.
+    """
+    by_age: set[g.Operation] = set()
+    for step in graph.operations[1:]:
+        read, aged = _rows_read(step)[needed[step]], [source in by_age for source in step.sources]
+        forwards = isinstance(step, g.Recurrent) and not step.backwards and len(needed[step]) == step.rows
+        if not any(aged):
+            if forwards and reuse[step.source] == Reuse(1, range(step.rows - 1)):
+                by_age.add(step)
+        elif not (read == step.source.rows - 1).all():
+            own_row = step.rows == step.source.rows and (read == np.array(needed[step])[:, None]).all()
+            if not (all(aged) and own_row and (forwards or not isinstance(step, g.Recurrent))):
+                return []
+            by_age.add(step)
+    return [step for step in graph.operations if isinstance(step, g.Recurrent) and step in by_age]
+
+
+def why_nothing_is_cached(plan: Schedule, window: int) -> str | None:
+    """None when the work of some linear layer or convolution survives the slide."""
+    graph, reuse = plan.graph, plan.reuse
+    if window == 1:
+        return "a sample is one row, so no work is repeated"
+    if graph.operations[0].rows == 1:
+        return "the first layer has other weights for each row of the window, so no result recurs"
+    if any(isinstance(step, g.Dense) and reuse[step].rows for step in graph.operations):
+        return None
+    first = next((step for step in graph.operations if not reuse[step].rows), graph.operations[-1])
+    return f"node '{first.name}' depends on where a row lies in the window, so all its results change on every tick"
+
+
+def _laid_out(graph: g.Graph, tile: int, needed: dict[g.Operation, range], reuse: dict[g.Operation, Reuse]) -> Schedule:
+    strides = _strides(graph)
+    buffers, sizes = _shared_buffers(graph, strides, reuse)
+    cells = in_flight(graph, needed, reuse) if reuse else []
+    sizes += [state_floats(cell, cell.rows) for cell in cells]
+    # The spare lines let a kernel read two whole vectors from the last value on.
+    *starts, end = map(int, np.cumsum([0, *((4 * tile * size // LINE + 3) * LINE for size in sizes)]))
+    offsets = {op: starts[buffer] for op, buffer in buffers.items()}
+    states: dict[g.Operation, int] = dict(zip(cells, starts[len(starts) - len(cells) :], strict=True))
+    return Schedule(graph, tile, needed, reuse, strides, offsets, states, end)
+
+
+def _strides(graph: g.Graph) -> dict[g.Operation, int]:
+    """Between plain linear layers, rows are padded: they spread over the cache's sets, and need no partial store."""
+
+    def plain(op: g.Operation) -> bool:
+        return (
+            isinstance(op, g.Dense)
+            and op.source.rows == 1
+            and op.time == op.across == g.Slide(1)
+            and op.channels == op.source.width
+        )
+
+    read_otherwise = {source for op in graph.operations if not plain(op) for source in op.sources}
+    padded = {op for op in graph.operations[:-1] if plain(op)} - read_otherwise
+    return {op: odd_lines(4 * op.width) // 4 if op in padded else op.width for op in graph.operations}
+
+
+def _shared_buffers(
+    graph: g.Graph, strides: dict[g.Operation, int], reuse: dict[g.Operation, Reuse]
+) -> tuple[dict[g.Operation, int], list[int]]:
+    """Each operation's buffer, and the floats in each for one sample. Few buffers stay in cache."""
+    last_use = {source: step for step in graph.operations for source in step.sources}
+    buffers: dict[g.Operation, int] = {}
+    sizes: list[int] = []
+    free: list[int] = []
+    for step in graph.operations:
+        period = reuse.get(step, NOTHING).period
+        ending = [source for source in dict.fromkeys(step.sources) if last_use[source] is step]
+        freed = [buffers[source] for source in ending if not reuse.get(source, NOTHING).period]
+        if isinstance(step, ELEMENTWISE):
+            free, freed = free + freed, []
+        if period or not free:  # a ring is never shared: it lives from tick to tick
+            free.append(len(sizes))
+            sizes.append(0)
+        buffers[step] = free.pop()
+        sizes[buffers[step]] = max(sizes[buffers[step]], step.rows * strides[step] * max(period, 1))
+        free += freed
+    return buffers, sizes
+
+
+def _tile(graph: g.Graph) -> int:
+    """How many samples run together: as many as stay in cache, or more where it is the weights that do not."""
+    fit, fetched = TILE_BYTES // (4 * sum(_shared_buffers(graph, _strides(graph), {})[1])), 0
+    for step in graph.operations:
+        if isinstance(step, g.Dense | g.Recurrent):
+            every_row = isinstance(step, g.Recurrent) and step.layer.weight.nbytes > TILE_BYTES // 2
+            fetched += step.layer.weight.nbytes * (step.rows if every_row else 1)
+    tile = min(MOST_SAMPLES, max(1, fit, fetched // sum(step.size for step in graph.operations)))
+    # Linear layers take four or eight rows at once, and recurrent ones three.
+    return next(tile - tile % multiple for multiple in (24, 12, FLOAT_ROWS, 1) if tile >= multiple)
+
+
+def _rows_read(step: g.Operation) -> g.Indices:
+    """For each row of the operation, the rows of its sources that it reads. Those out of range are padding."""
+    if isinstance(step, g.Patches):
+        return step.time.reads()
+    if isinstance(step, g.Gather):
+        return step.index // step.source.width
+    if isinstance(step, ELEMENTWISE | g.Concat | g.Recurrent):
+        return np.arange(step.rows, dtype=np.int64)[:, None]
+    raise unknown(step)
+
+
+def _reuse(step: g.Operation, sources: list[Reuse]) -> Reuse:
+    by_position = isinstance(step, g.Recurrent) or (isinstance(step, g.Affine) and len(step.scale) > 1)
+    read, rows = _rows_read(step), _overlap([source.rows for source in sources])
+    moves = np.diff(read.max(axis=1))
+    if by_position or not rows or not (moves > 0).any() or len({source.period for source in sources}) > 1:
+        return NOTHING
+    stride = int(np.median(moves[moves > 0]))
+    same = (read[:-1] >= rows.start) & (read[:-1] + stride <= rows.stop)
+    if isinstance(step, g.Gather):
+        zeros = (step.index[:-1] < 0) & (step.index[1:] < 0)
+        same &= np.diff(step.index, axis=0) == stride * step.source.width
+        same |= zeros & ~zeros.all(axis=1, keepdims=True)  # padding beside the values slides with them
+    return Reuse(sources[0].period * stride, _longest_run(np.asarray(same.all(axis=1))))
+
+
+def _overlap(ranges: list[range]) -> range:
+    return range(max(rows.start for rows in ranges), min(rows.stop for rows in ranges))
+
+
+def _longest_run(flags: NDArray[np.bool_]) -> range:
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
+    return max((range(start, stop) for start, stop in edges), key=len, default=range(0))
