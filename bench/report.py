@@ -16,12 +16,11 @@ from sparsegate.bench.results import Cell, Measurement, Results, gain
 from sparsegate.bench.roofline import roofline
 from sparsegate.engines.cpu.isa import chosen
 from sparsegate.engines.cuda import gpu
+from sparsegate.parity.report.render import Table, as_markdown
 
 FORMAT_VERSION = 1
 LIBRARIES = ("numba", "numpy", "onnxruntime", "onnxruntime-gpu", "openvino", "torch")
 FILES = ("bench.json", "bench.md", "bench.png")
-
-Table = list[list[str]]  # the heading comes first
 
 
 def write_all(found: Results, command: str, folder: Path) -> None:
@@ -32,8 +31,8 @@ def write_all(found: Results, command: str, folder: Path) -> None:
     ]
     about = {"format_version": FORMAT_VERSION, "command": command, "host": host(), "roofline": asdict(roofline())}
     data.write_text(json.dumps(about | {"notes": found.notes, "cells": cells}, indent=1) + "\n")
-    parts = [f"`{command}`", host_line(), _markdown(summary(found.cells)), *found.notes, "## Every runner"]
-    text.write_text("\n\n".join([*parts, _markdown(details(found.cells))]) + "\n", encoding="utf-8")
+    parts = [f"`{command}`", host_line(), as_markdown(summary(found.cells)), *found.notes, "## Every runner"]
+    text.write_text("\n\n".join([*parts, as_markdown(details(found.cells))]) + "\n", encoding="utf-8")
     write_plot(found, host_line(), plot)
 
 
@@ -55,7 +54,8 @@ def host_line() -> str:
 def summary(cells: list[Cell]) -> Table:
     """A line for each engine of ours, with the two gains apart."""
     heading = ["Model", "Batch", "Engine", "p50 µs", "p99 µs", "× roofline"]
-    lines = [[*heading, "Fastest peer", "Its p50", "Kernel gain", "Fastest fp32", "Its p50", "Release gain"]]
+    heading += ["Fastest peer", "Its p50", "Kernel gain", "Fastest fp32", "Its p50", "Release gain"]
+    lines = []
     for cell in cells:
         for entry in cell.engines:
             times = [_number(entry.timing.p50), _number(entry.timing.p99), _roofline(entry)]
@@ -63,18 +63,19 @@ def summary(cells: list[Cell]) -> Table:
             for other in (cell.peer, cell.dense):
                 line += [_name(other), _number(other.timing.p50), f"{gain(entry, other):.2f}×"] if other else [""] * 3
             lines.append(line)
-    return lines
+    return Table("", heading, lines, (0, 2, 6, 9))
 
 
 def details(cells: list[Cell]) -> Table:
-    lines = [["Model", "Batch", "Runner", "p50 µs", "p95 µs", "p99 µs", "Best µs", "Calls", "kB", "Error"]]
+    heading = ["Model", "Batch", "Runner", "p50 µs", "p95 µs", "p99 µs", "Best µs", "Calls", "kB", "Error"]
+    lines = []
     for cell in cells:
         for entry in cell.entries:
             timing = entry.timing
             times = map(_number, (timing.p50, timing.p95, timing.p99, timing.best))
             rest = f"{timing.calls:,}", f"{entry.bytes_moved / 1e3:,.0f}", f"{entry.error:.1%}"
             lines.append([cell.model, str(cell.batch), _name(entry), *times, *rest])
-    return lines
+    return Table("", heading, lines, (0, 2))
 
 
 def _record(cell: Cell, entry: Measurement) -> dict[str, Any]:
@@ -94,7 +95,3 @@ def _roofline(entry: Measurement) -> str:
 
 def _number(microseconds: float) -> str:
     return f"{microseconds:,.{0 if microseconds >= 100 else 1 if microseconds >= 10 else 2}f}"
-
-
-def _markdown(table: Table) -> str:
-    return "\n".join(f"| {' | '.join(line)} |" for line in (table[0], ["---"] * len(table[0]), *table[1:]))

@@ -77,24 +77,18 @@ def bench(
 
 
 def _show(found: "Results", every_runner: bool) -> None:
-    from rich.table import Column, Table
-
     from sparsegate.bench import report
+    from sparsegate.parity.report.render import print_table
 
     # The terminal has room for fewer columns than the file.
-    summary = report.summary(found.cells)
-    tables = [(summary, [0, 1, 2, 3, 8, 11])]
-    if every_runner:
-        tables = [(report.details(found.cells), [1, 2, 3, 4, 5, 8, 9]), (summary, [1, 2, 6, 8, 11])]
+    summary, gains = report.summary(found.cells), ("Kernel gain", "Release gain")
     say(report.host_line())
-    for (heading, *lines), kept in tables:
-        words = {"Model", "Engine", "Runner", "Fastest peer"}
-        columns = (
-            Column(heading[i], justify="left" if heading[i] in words else "right", overflow="fold") for i in kept
-        )
-        table = Table(*columns, box=None, pad_edge=False, collapse_padding=True)
-        for line in lines:
-            table.add_row(*(line[index] for index in kept))
-        console.print(table, "")
+    if every_runner:
+        times = ("p50 µs", "p95 µs", "p99 µs")
+        print_table(console, report.details(found.cells).only("Batch", "Runner", *times, "kB", "Error"))
+        print_table(console, summary.only("Batch", "Engine", "Fastest peer", *gains))
+    else:
+        print_table(console, summary.only("Model", "Batch", "Engine", "p50 µs", *gains))
+    console.print()
     for note in found.notes:
         say(note)

@@ -35,28 +35,26 @@ def monitor(
 
 
 def _show(report: "DriftReport") -> None:
-    from rich.table import Column, Table
-
     from sparsegate.exporter.cli.terminal import console, say
+    from sparsegate.parity.report.render import Table, print_table
 
-    numbers = (Column(name, justify="right", no_wrap=True) for name in ("Baseline", "New", "Normal", "Latest"))
-    table = Table(Column("Measure", overflow="fold"), *numbers, Column("", no_wrap=True), box=None, pad_edge=False)
-    for measure in report.measures:
-        table.add_row(
+    rows = [
+        [
             measure.name,
             "" if measure.baseline is None else f"{measure.baseline:.3f}",
             f"{measure.overall.value:.3f}",
             measure.overall.limits(3),
             f"{measure.latest.value:.3f}",
             "ALERT" if measure.alert else "",
-            style="red" if measure.alert else None,
-        )
+        ]
+        for measure in report.measures
+    ]
     for check in report.checks:
-        failed = check.status == "fail"
-        figures = "", check.text(check.estimate), check.limit_text, ""
-        table.add_row(check.name, *figures, "ALERT" if failed else "", style="red" if failed else None)
+        alert = "ALERT" if check.status == "fail" else ""
+        rows.append([check.name, "", check.text(check.estimate), check.limit_text, "", alert])
     say(f"{report.source}: {report.rows:,} rows, from {report.time_range[0]} to {report.time_range[1]}")
-    console.print(table)
+    table = Table("", ["Measure", "Baseline", "New", "Normal", "Latest", ""], rows, (0, 5))
+    print_table(console, table, {"ALERT": "bold red"})
     if report.live and report.live.matched_rows:
         say(f"{report.live.source}: {report.live.matched_rows:,} of {report.live.rows:,} rows are in the book")
     for line in [*(f"{kind.capitalize()}: {count:,}" for kind, count in report.counts.items()), *report.notes]:

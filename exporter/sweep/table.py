@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from sparsegate.exporter.sweep.intervals import CONFIDENCE
 from sparsegate.exporter.sweep.results import BATCHES, Latency, Point, Sweep
 from sparsegate.parity.gate.results import figure
-from sparsegate.parity.report.markdown import escape
+from sparsegate.parity.report.render import Table, as_markdown, as_text, escape
 
 
-def curve_rows(sweep: Sweep) -> list[list[str]]:
-    """The heading, then a row for each point. There are latency columns only after the timing step."""
+def _curve(sweep: Sweep) -> Table:
+    """A row for each point. There are latency columns only after the timing step."""
     batches = BATCHES if sweep.timed else ()
     heading = ["Recipe", "Target", "Sparsity", "Accuracy", "Agreement", "Checks", "PnL gross", "PnL net"]
     heading += ["Deflated Sharpe", "Bytes", *(f"Batch {batch}, µs p50 / p95 / p99" for batch in batches)]
-    return [heading, *(_cells(point, batches) for point in sweep.points)]
+    return Table("", heading, [_cells(point, batches) for point in sweep.points], (0, 1, 5))
 
 
 def _cells(point: Point, batches: Sequence[int]) -> list[str]:
@@ -35,20 +35,15 @@ def _cells(point: Point, batches: Sequence[int]) -> list[str]:
 
 
 def markdown(sweep: Sweep) -> str:
-    lines = ["# Sparsity sweep", "", "![The sparsity curve](sweep.png)", "", *_table(curve_rows(sweep)), ""]
+    lines = ["# Sparsity sweep", "", "![The sparsity curve](sweep.png)", "", as_markdown(_curve(sweep)), ""]
     lines += [f"- {escape(note)}" for note in sweep.remarks()]
     for answer in sweep.answers:
         lines += ["", f"## {answer.question}", "", answer.answer]
         heading = ["Difference", f"Loss [{CONFIDENCE:.0%} interval]", "Accuracy"]
         rows = [[c.name, f"{c.loss:+.4f}", f"{c.accuracy:+.2%}" if c.accuracy else ""] for c in answer.comparisons]
         if rows:
-            lines += ["", *_table([heading, *rows])]
+            lines += ["", as_markdown(Table("", heading, rows))]
     return "\n".join(lines) + "\n"
-
-
-def _table(rows: list[list[str]]) -> list[str]:
-    heading, *body = ("| " + " | ".join(row) + " |" for row in rows)
-    return [heading, "|" + "---|" * len(rows[0]), *body]
 
 
 def as_csv(sweep: Sweep) -> str:
@@ -66,9 +61,6 @@ def as_csv(sweep: Sweep) -> str:
 
 
 def plain(sweep: Sweep) -> str:
-    """For a terminal. The columns are padded and never wrapped, which would make figures unreadable."""
-    rows = curve_rows(sweep)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for name, *cells in rows]
-    lines += ["", *sweep.remarks()]
+    """For a terminal."""
+    lines = [as_text(_curve(sweep)), "", *sweep.remarks()]
     return "\n".join([*lines, *(f"\n{answer.question}\n  {answer.answer}" for answer in sweep.answers)])

@@ -7,8 +7,7 @@ from collections.abc import Callable
 
 from sparsegate.parity.proof import rates
 from sparsegate.parity.proof.broken_engines import gate_broken_engines
-from sparsegate.parity.report.markdown import table
-from sparsegate.parity.report.tables import Table
+from sparsegate.parity.report.render import Table, as_markdown
 from sparsegate.parity.verdict import worst_checks
 
 RUNS = 1000
@@ -66,4 +65,4 @@ if __name__ == "__main__":
     if not set(sys.argv[1:]) <= set(PARTS):
         sys.exit(f"usage: python -m sparsegate.parity.proof [{' | '.join(PARTS)}]...")
     for part in sys.argv[1:] or PARTS:
-        print(table(PARTS[part]()), end="\n\n", flush=True)
+        print(as_markdown(PARTS[part]()), end="\n\n", flush=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from sparsegate.parity.report import plots, tables
+from sparsegate.parity.report import coverage, plots, tables
 from sparsegate.parity.verdict import Verdict
 
 
@@ -20,6 +20,7 @@ def write_html(verdict: Verdict, path: Path) -> None:
         verdict=verdict,
         details=verdict.worst.judgement.details if verdict.worst else None,
         tables=tables,
+        coverage=coverage,
         plots=plots.draw(verdict),
     )
     path.write_text(page, encoding="utf-8", errors="backslashreplace")

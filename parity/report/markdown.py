@@ -1,10 +1,10 @@
 """The verdict as a summary for a pull request or a CI job."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from sparsegate.parity.report import tables
+from sparsegate.parity.report import coverage, tables
+from sparsegate.parity.report.render import as_markdown, escape
 from sparsegate.parity.verdict import Verdict
 
 
@@ -18,35 +18,20 @@ def write_markdown(verdict: Verdict, path: Path) -> None:
         _items("Why", verdict.reasons),
         _items("What to try next", verdict.advice),
         _items("Loosened limits", verdict.loosened),
-        table(tables.checks(verdict)),
+        as_markdown(tables.checks(verdict)),
         escape(f"{tables.scope(verdict)} {tables.paths_run(verdict)}".strip()),
-        table(tables.latency(verdict)),
+        as_markdown(tables.latency(verdict)),
         escape(tables.compression(verdict)),
-        table(tables.performance(details)) if details else "",
+        as_markdown(tables.performance(details)) if details else "",
         escape(verdict.edge),
-        table(tables.periods("period", details.periods)) if details else "",
-        table(tables.periods("symbol", details.symbols)) if details else "",
-        table(tables.path_results("Walk-forward", verdict.walk_forward)),
+        *map(as_markdown, coverage.tables(verdict)),
+        as_markdown(tables.periods("period", details.periods, verdict.zone)) if details else "",
+        as_markdown(tables.periods("symbol", details.symbols, verdict.zone)) if details else "",
+        as_markdown(coverage.earlier(verdict)),
         _items("Notes", tables.notes(verdict)),
     ]
     path.write_text("\n\n".join(filter(None, blocks)) + "\n", encoding="utf-8")
 
 
-def table(content: tables.Table) -> str:
-    if not content:
-        return ""
-    rule = ["---" if index in content.words else "---:" for index in range(len(content.header))]
-    rows = [list(map(escape, content.header)), rule, *(list(map(escape, row)) for row in content.rows)]
-    body = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    return "\n\n".join(filter(None, [f"### {escape(content.title)}", body, escape(content.caption)]))
-
-
 def _items(title: str, items: Sequence[str]) -> str:
     return f"### {title}\n\n" + "\n".join(f"- {escape(item)}" for item in items) if items else ""
-
-
-def escape(text: str) -> str:
-    """Markup, links and mentions are made inert. An underscore inside a word already is."""
-    inline = r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\."
-    escaped = re.sub(inline, r"\\\g<0>", tables.printable(text).strip())
-    return re.sub(r"^(\d*)([-+.)])(?=\s|-|$)", r"\1\\\2", escaped)

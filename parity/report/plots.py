@@ -49,9 +49,9 @@ def draw(verdict: Verdict) -> dict[str, list[Plot]]:
         sections = {"search": list(_search(verdict.candidates, limit)), "training": list(_training(verdict.training))}
         if verdict.worst and (details := verdict.worst.judgement.details):
             found = {check.name: check for check in verdict.worst.judgement.checks}
-            sections["pnl"] = list(_pnl(details.series, found.get(checks.NET)))
+            sections["pnl"] = list(_pnl(details.series, found.get(checks.NET), verdict.zone))
             sections["disagreement"] = [
-                _over_time(details.series, found[checks.AGREEMENT]),
+                _over_time(details.series, found[checks.AGREEMENT], verdict.zone),
                 _by_confidence(details.confidence),
             ]
     return sections
@@ -65,13 +65,13 @@ def _axes(x_label: str, y_label: str) -> Axes:
     return axes
 
 
-def _time_axes(series: Series, y_label: str) -> Axes:
+def _time_axes(series: Series, zone: str, y_label: str) -> Axes:
     """Rows are evenly spaced, so that nights and gaps take no room."""
-    one_day = clock(series.times[0])[:10] == clock(series.times[-1])[:10]
-    axes = _axes("gate rows, by time (UTC)", y_label)
+    one_day = clock(series.times[0], zone)[:10] == clock(series.times[-1], zone)[:10]
+    axes = _axes(f"gate rows, by time ({zone})", y_label)
     ticks = np.linspace(0.06, 0.94, 4) * (len(series.times) - 1)
     axes.set_xticks(
-        ticks, [clock(series.times[round(tick)])[slice(11, 19) if one_day else slice(5, 16)] for tick in ticks]
+        ticks, [clock(series.times[round(tick)], zone)[slice(11, 19) if one_day else slice(5, 16)] for tick in ticks]
     )
     axes.margins(x=0)
     return axes
@@ -88,18 +88,18 @@ def _finish(axes: Axes, title: str, caption: str) -> Plot:
     return Plot(title, caption, "data:image/svg+xml;base64," + base64.b64encode(drawn.getvalue()).decode())
 
 
-def _pnl(series: Series, check: Check | None) -> Iterator[Plot]:
+def _pnl(series: Series, check: Check | None, zone: str) -> Iterator[Plot]:
     for when, dense, candidate in (
         ("before", series.dense_gross, series.gross),
         ("after", series.dense_net, series.net),
     ):
-        axes = _time_axes(series, "cumulative PnL")
+        axes = _time_axes(series, zone, "cumulative PnL")
         axes.plot(dense, color=DENSE, linewidth=2.6, alpha=0.55, label="dense")
         axes.plot(candidate, color=CANDIDATE, label="candidate")
         yield _finish(axes, f"PnL {when} costs", "In the prices' currency, for one unit of each symbol.")
     if check is None:  # exact outputs meet no margin
         return
-    axes = _time_axes(series, "candidate − dense")
+    axes = _time_axes(series, zone, "candidate − dense")
     axes.plot(np.subtract(series.net, series.dense_net), color=CANDIDATE, label="difference")
     slices = range(len(series.times))
     axes.fill_between(slices, series.delta_low, series.delta_high, color=CANDIDATE, alpha=0.15, lw=0, label="bounds")
@@ -107,8 +107,8 @@ def _pnl(series: Series, check: Check | None) -> Iterator[Plot]:
     yield _finish(axes, "Difference after costs", "A pass needs the band to end between the dashed lines.")
 
 
-def _over_time(series: Series, check: Check) -> Plot:
-    axes = _time_axes(series, "rows that differ")
+def _over_time(series: Series, check: Check, zone: str) -> Plot:
+    axes = _time_axes(series, zone, "rows that differ")
     axes.fill_between(range(len(series.times)), series.disagreement, step="mid", color=CANDIDATE, alpha=0.7, lw=0)
     axes.axhline(1 - check.limit, color=LIMIT, linestyle="--", linewidth=1, label="limit on the average")
     axes.set_ylim(bottom=0)

@@ -1,13 +1,13 @@
 """The verdict as plain text and tables, which each format only has to escape and lay out."""
 
-import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from string import ascii_lowercase
 from typing import Any
 
+from sparsegate.parity.gate.checks import NET
 from sparsegate.parity.gate.results import Check, Details, Period, Unit, figure
 from sparsegate.parity.gate.timeline import between
+from sparsegate.parity.report.render import Table
 from sparsegate.parity.verdict import PathResult, Verdict, worst_checks
 
 MEANING = {
@@ -20,23 +20,6 @@ MISSING = "–"
 ZEROS = "A count of zeros is not a speed-up: engines store and multiply scattered zeros like any other weight."
 
 
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: Sequence[str]
-    rows: list[list[str]]
-    words: Sequence[int] = (0,)  # the columns that hold words, not figures
-    caption: str = ""
-
-    def __bool__(self) -> bool:
-        return bool(self.rows)
-
-
-def printable(text: object) -> str:
-    """One line with no control characters, which a terminal would obey and XML cannot hold."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in re.sub(r"[\t\n\r]+", " ", str(text)))
-
-
 def title(verdict: Verdict) -> str:
     return str(verdict.provenance.get("title", ""))
 
@@ -44,7 +27,7 @@ def title(verdict: Verdict) -> str:
 def scope(verdict: Verdict) -> str:
     if not verdict.worst or not (judgement := verdict.worst.judgement).time_range:
         return ""
-    files = f"file {verdict.looks} of {verdict.files_gated} gated on them"
+    files = f"look {verdict.looks} of {verdict.files_gated} at them"
     return f"{judgement.rows:,} rows, {between(*judgement.time_range, verdict.zone)} {verdict.zone}; {files}."
 
 
@@ -78,16 +61,16 @@ def paths_run(verdict: Verdict) -> str:
     return f"Judged: {'; '.join(named)}." if named else ""
 
 
-def path_results(name: str, paths: Sequence[PathResult]) -> Table:
+def path_results(name: str, paths: Sequence[PathResult], caption: str = "") -> Table:
     rows = []
     for path in paths:
-        judgement, details = path.judgement, path.judgement.details
-        figures = [MISSING] * 3
-        if details:
-            delta = figure(details.candidate.net - details.dense.net, "money")
-            figures = [figure(judgement.agreement, "share"), figure(judgement.agreement_low, "share"), delta]
+        judgement, figures = path.judgement, [MISSING] * 4
+        if judgement.rows:
+            delta = next((check.estimate for check in judgement.checks if check.name == NET), None)
+            shares = (figure(share, "share") for share in (judgement.agreement, judgement.agreement_low))
+            figures = [f"{judgement.rows:,}", *shares, _optional(delta, "money")]
         rows.append([path.name, *figures, judgement.status])
-    return Table(name, ["Path", "Agreement", "Bound", "PnL delta", "Result"], rows, (0, 4))
+    return Table(name, ["Path", "Rows", "Agreement", "Bound", "PnL delta", "Result"], rows, (0, 5), caption)
 
 
 def latency(verdict: Verdict) -> Table:
@@ -106,27 +89,33 @@ def latency(verdict: Verdict) -> Table:
 
 
 def performance(details: Details) -> Table:
-    columns: list[tuple[str, str, Unit]] = [
-        ("Gross PnL", "gross", "money"),
-        ("Net PnL", "net", "money"),
+    """A line for each figure that either model has."""
+    figures: list[tuple[str, str, Unit]] = [
+        ("PnL before costs", "gross", "money"),
+        ("PnL after costs", "net", "money"),
+        ("Drawdown", "drawdown", "money"),
+        ("Turnover", "turnover", "count"),
+        ("Held overnight", "overnight", "count"),
         ("Sharpe", "sharpe", "number"),
-        ("Deflated", "deflated_sharpe", "number"),
+        ("Deflated Sharpe", "deflated_sharpe", "number"),
+        ("Accuracy", "accuracy", "share"),
+        ("F1", "f1", "number"),
     ]
+    models = {"Dense": details.dense, "Candidate": details.candidate}
+    rows = [[name, *(_optional(getattr(model, key), unit) for model in models.values())] for name, key, unit in figures]
+    rows = [row for row in rows if row[1:] != [MISSING] * len(models)]
+    caption, deflation = [], details.deflation
+    if details.dense.sharpe is not None or details.candidate.sharpe is not None:
+        trials = f"{deflation.trials:,} trial" + "s" * (deflation.trials != 1)
+        caption.append(
+            f"Sharpe: net, per {deflation.bar_seconds:g} s bar, over {deflation.bars:,} bars; "
+            f"deflated for {trials} ({deflation.effective_trials:.1f} effective)."
+        )
+    if details.dense.overnight or details.candidate.overnight:
+        caption.append("Positions are held overnight, with no funding cost.")
     if details.labels:
-        columns += [("Accuracy", "accuracy", "share"), ("F1", "f1", "number")]
-    rows = [
-        [name, *(_optional(getattr(model, key), unit) for _, key, unit in columns)]
-        for name, model in (("dense", details.dense), ("candidate", details.candidate))
-    ]
-    deflation = details.deflation
-    trials = f"{deflation.trials:,} trial" + "s" * (deflation.trials != 1)
-    caption = (
-        f"Sharpe: net, per {deflation.bar_seconds:g} s bar, over {deflation.bars:,} bars; "
-        f"deflated for {trials} ({deflation.effective_trials:.1f} effective)."
-    )
-    if details.labels:
-        caption += f" Labels: {details.labels}; F1 is their macro average."
-    return Table("Trading", ["Model", *(name for name, _, _ in columns)], rows, caption=caption)
+        caption.append(f"Labels: {details.labels}; F1 is their macro average.")
+    return Table("Trading", ["Trading", *models], rows, caption=" ".join(caption))
 
 
 def compression(verdict: Verdict) -> str:
@@ -143,18 +132,18 @@ def compression(verdict: Verdict) -> str:
     return f"{summary} {ZEROS}" if any(layer.pattern == "unstructured" for layer in verdict.layers) else summary
 
 
-def periods(name: str, parts: Sequence[Period]) -> Table:
+def periods(name: str, parts: Sequence[Period], zone: str) -> Table:
     rows = [
         [
             part.name,
             figure(part.agreement, "share"),
             *(figure(value, "money") for value in (part.dense_pnl, part.pnl, part.pnl - part.dense_pnl)),
             f"{part.rows:,}",
-            between(*part.time_range, "UTC"),
+            between(*part.time_range, zone),
         ]
         for part in parts
     ]
-    header = [name.capitalize(), "Agreement", "Dense PnL", "Candidate", "Delta", "Rows", "UTC"]
+    header = [name.capitalize(), "Agreement", "Dense PnL", "Candidate", "Delta", "Rows", zone]
     return Table(f"By {name}", header, rows, (0, 6), "PnL is after costs.")
 
 

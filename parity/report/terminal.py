@@ -1,16 +1,14 @@
-"""The verdict on one screen of 80 columns."""
+"""The verdict in short, in 80 columns."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
-from sparsegate.parity.report import tables
+from sparsegate.parity.report import coverage, tables
+from sparsegate.parity.report.render import STYLES, print_table, printable
 from sparsegate.parity.verdict import Verdict
-
-STYLES = {"pass": "green", "fail": "bold red", "inconclusive": "bold yellow"}
 
 
 def show(verdict: Verdict, console: Console) -> None:
@@ -18,14 +16,14 @@ def show(verdict: Verdict, console: Console) -> None:
     details = verdict.worst.judgement.details if verdict.worst else None
     console.print()
     _lines(console, [tables.title(verdict)], "bold")
-    _table(console, tables.checks(verdict))
+    print_table(console, tables.checks(verdict))
     _lines(console, [tables.scope(verdict), tables.paths_run(verdict)], "dim")
-    _table(console, tables.latency(verdict))
+    print_table(console, tables.latency(verdict))
     _lines(console, [tables.compression(verdict)])
     if details:
-        _table(console, tables.performance(details))
-    _table(console, tables.path_results("Walk-forward", verdict.walk_forward))
+        print_table(console, tables.performance(details))
     console.print()
+    _labelled(console, coverage.summary(verdict))
     _items(console, "Note", [verdict.edge, *tables.notes(verdict)])
     _items(console, "Loosened", verdict.loosened, "yellow")
     meaning = tables.MEANING[verdict.status] + " Limits were loosened." * bool(verdict.loosened)
@@ -35,7 +33,7 @@ def show(verdict: Verdict, console: Console) -> None:
 
 
 def _text(words: str, style: str = "") -> Text:
-    return Text(tables.printable(words), style)
+    return Text(printable(words), style)
 
 
 def _lines(console: Console, lines: Iterable[str], style: str = "") -> None:
@@ -44,26 +42,16 @@ def _lines(console: Console, lines: Iterable[str], style: str = "") -> None:
 
 
 def _items(console: Console, label: str, items: Iterable[str], style: str = "") -> None:
-    grid = Table.grid(padding=(0, 1))
-    grid.add_column(style="bold", no_wrap=True)
-    grid.add_column(no_wrap=True)
-    grid.add_column(overflow="fold")
-    for index, item in enumerate(filter(None, items)):
-        grid.add_row("" if index else label.ljust(4), "-", _text(item), style=style)
-    if grid.row_count:
-        console.print(grid)
+    labelled = [("" if index else label.ljust(4), "-", item) for index, item in enumerate(filter(None, items))]
+    _labelled(console, labelled, style)
 
 
-def _table(console: Console, table: tables.Table) -> None:
-    if not table:
+def _labelled(console: Console, lines: Sequence[Sequence[str]], style: str = "") -> None:
+    """Only the last cell of each line wraps."""
+    if not lines:
         return
-    drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for index, name in enumerate(table.header):
-        # Only names give way on a narrow screen.
-        wraps = index in table.words and name != "Result"
-        drawn.add_column(name, justify="left" if index in table.words else "right", no_wrap=not wraps, overflow="fold")
-    for row in table.rows:
-        drawn.add_row(*(_text(cell, STYLES.get(cell, "")) for cell in row))
-    console.print()
-    console.print(drawn)
-    _lines(console, [table.caption], "dim")
+    marks = (Column(no_wrap=True) for _ in lines[0][2:])
+    grid = Table.grid(Column(style="bold", no_wrap=True), *marks, Column(overflow="fold"), padding=(0, 1))
+    for line in lines:
+        grid.add_row(*map(_text, line), style=style)
+    console.print(grid)

@@ -92,7 +92,7 @@ def test_an_engine_with_other_outputs_is_caught(model, tmp_path):
     other = engine_of(write_mlp(tmp_path / "other.onnx", [20, 256, 256, 3], "relu", False, INPUTS))
     found = compare(model, {"cpu": other}, INPUTS, [8], peers=[], seconds=0.002)
     assert not found.engines_are_right
-    assert "cpu (wrong outputs)" in report.summary(found.cells)[1]
+    assert "cpu (wrong outputs)" in report.summary(found.cells).rows[0]
 
 
 def test_a_missing_peer_is_named(model, monkeypatch):
@@ -112,10 +112,10 @@ def test_openvino_loads_no_telemetry():
 
 def test_the_two_gains_have_their_own_baselines():
     entries = [entry("cpu", "engine", "int8", 10), entry("a", "peer", "int8", 30), entry("b", "peer", "fp32", 50)]
-    assert report.summary([Cell("m", 1, entries)])[1][6:] == ["a", "30.0", "3.00×", "b", "50.0", "5.00×"]
+    assert report.summary([Cell("m", 1, entries)]).rows[0][6:] == ["a", "30.0", "3.00×", "b", "50.0", "5.00×"]
     entries += [entry("c", "dense", "fp32", 80), entry("d", "peer", "int8", 5, error=float("nan"))]
     expected = ["d (wrong outputs)", "5.00", "0.50×", "c", "80.0", "8.00×"]
-    assert report.summary([Cell("m", 1, entries)])[1][6:] == expected
+    assert report.summary([Cell("m", 1, entries)]).rows[0][6:] == expected
 
 
 def test_a_peer_slowed_by_a_busy_host_makes_the_cell_noisy():
