@@ -19,6 +19,7 @@ _FOR_CHECK = {
 }
 _FOR_CALIBRATION = {
     checks.STRETCH: "See in report.html when the errors cluster, and add rows like those to the calibration data.",
+    checks.LOCAL_AGREEMENT: "Add rows like the worst-matched ones to the calibration data.",
     checks.DECISION: "One decision is being lost. Add calibration rows on which the dense model takes it.",
 }
 
@@ -51,7 +52,7 @@ def advise(refusal: Refusal) -> list[str]:
         advice += _compression(refusal)
         advice += [_FOR_CALIBRATION[found.name] for found in differing if found.name in _FOR_CALIBRATION]
     advice += [_FOR_CHECK[found.name] for found in missed if found.name in _FOR_CHECK]
-    if any(found.bounded for found in differing) and not too_little:
+    if any(found.bounded for found in differing) and not too_little and not engine_at_fault:
         keys = ", ".join(dict.fromkeys(found.key for found in differing))
         advice.append(f"If you accept the difference, loosen {keys} in [gate]. The release will say so.")
     if refusal.looks > 1 and any(found.bounded for found in missed):

@@ -18,7 +18,7 @@ class Audit(DenseRun):
     The rows may be few, and need not be consecutive.
     """
 
-    def _statistics(self, paired: PairedTrades) -> tuple[list[Check], list[Check]]:
+    def _statistics(self, paired: PairedTrades, output_error: Check) -> tuple[list[Check], list[Check]]:
         limits = self.rules.gate
         # On too few rows a bootstrap mistakes one burst for the rule. The local checks allow for that, and still run.
         enough = all(found.status == "pass" for found in self.evidence(GateSettings()))
@@ -27,4 +27,4 @@ class Audit(DenseRun):
         evidence = log(len(paired.levels) / TAIL) * paired.errors.burst_rows / rows
         limit = 1 - most_by_chance(1 - limits.min_decision_match, evidence)
         decision = check(checks.DECISION, "min_decision_match", "share", matched, "at least", limit, detail=detail)
-        return [*totals, decision] if enough else [totals[0], decision], []
+        return [*totals, decision, output_error] if enough else [totals[0], decision], []

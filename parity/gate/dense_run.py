@@ -102,8 +102,8 @@ class DenseRun(ABC):
             checks.OUTPUT_ERROR, "max_output_error", "error", mean, "at most", limits.output_error, detail=detail
         )
         local = self._local.checks(paired.candidate.positions, errors)
-        decisions, evidence = self._statistics(paired)
-        return [*decisions, local[0], average, local[1], usable, *evidence], False
+        overall, evidence = self._statistics(paired, average)
+        return [*overall, *local, usable, *evidence], False
 
     def evidence(self, limits: GateSettings) -> list[Check]:
         """Whether these rows are enough to show anything on average."""
@@ -118,8 +118,8 @@ class DenseRun(ABC):
         ]
 
     @abstractmethod
-    def _statistics(self, paired: PairedTrades) -> tuple[list[Check], list[Check]]:
-        """The checks on decisions and PnL over all the rows, and those on the evidence for them."""
+    def _statistics(self, paired: PairedTrades, output_error: Check) -> tuple[list[Check], list[Check]]:
+        """The checks over all the rows, and those on the evidence for them."""
 
     def _details(self, paired: PairedTrades, outputs: Floats) -> tuple[Details | None, list[Check]]:
         return None, []
@@ -130,7 +130,9 @@ class DenseRun(ABC):
 
     @cached_property
     def _local(self) -> LocalChecks:
-        return LocalChecks(self.market, self.rows, self.dense_outputs, self.dense.positions, self.rules)
+        return LocalChecks(
+            self.market, self.rows, self.dense_outputs, self.dense.positions, self.rules, self._persistence
+        )
 
     @cached_property
     def _persistence(self) -> float:

@@ -42,7 +42,7 @@ class Judge(DenseRun):
         super().__init__(market, rows, dense_outputs, rules)
         self.looks, self.trials, self.unseen = looks, trials, unseen
 
-    def _statistics(self, paired: PairedTrades) -> tuple[list[Check], list[Check]]:
+    def _statistics(self, paired: PairedTrades, output_error: Check) -> tuple[list[Check], list[Check]]:
         limits = self.rules.gate
         evidence = self.evidence(limits)
         # A point estimate from too little data shows nothing, either way.
@@ -51,7 +51,7 @@ class Judge(DenseRun):
         limit, key = limits.min_decision_match, "min_decision_match"
         decision = check(DECISION, key, "share", matched, "at least", limit, detail=detail, may_fail=enough)
         stretch = paired.worst_stretch(limits, self.market.zone, may_fail=enough)
-        return [*paired.totals(limits, self.margins), stretch, decision], evidence
+        return [*paired.totals(limits, self.margins), stretch, decision, output_error], evidence
 
     def _details(self, paired: PairedTrades, outputs: Floats) -> tuple[Details, list[Check]]:
         dense = self._performance(self.dense, self.dense_outputs)
@@ -80,7 +80,8 @@ class Judge(DenseRun):
         if ratio is not None:
             return [found]
         why = f"it needs {FEWEST_BARS} bars whose PnL varies" if self.unseen else MAY_BE_TRAINING_ROWS
-        return [found.model_copy(update={"status": "inconclusive", "shortfall": f"{SHARPE}: there is none: {why}."})]
+        shortfall = f"There is no deflated Sharpe ratio to hold against min_deflated_sharpe: {why}."
+        return [found.model_copy(update={"status": "inconclusive", "detail": why, "shortfall": shortfall})]
 
     def _performance(self, trades: Trades, outputs: Floats) -> Performance:
         sharpe, deflated = self._bars.ratios(trades.net) if self.unseen else (None, None)

@@ -25,6 +25,7 @@ FALSE_ALARMS = 0.01  # for the whole search, if every group lay exactly at the l
 SHORTEST = 16
 # Noise that just meets a 95% limit flips about a third of the decisions on the tenth of rows nearest to a tie.
 NEAR_TIES, TIES_FLIPPED = 0.1, 1 / 3
+LONGEST_RUN = 4  # independent stretches. A longer run of errors is not one accident
 FEWEST_BLOCKS = 20  # to estimate a variance from
 # A group's mean output error may be LOCAL_ERROR × (1 + FEW_ROWS / √rows) times the limit on the average.
 LOCAL_ERROR, FEW_ROWS = 1.5, 5.0
@@ -39,12 +40,15 @@ class _Order:
     indices: Indices  # into the judged rows
     name: Callable[[Indices], str]  # for the rows of one window
     groups: Indices | None = None  # the edges of windows to try besides the regular ones
+    # Only windows near the start. A thin band of distances further in may hold nothing but near ties.
+    outermost: bool = False
 
     def windows(self) -> Iterator[tuple[Indices, Indices]]:
         """The starts and stops of the windows of each length, from the shortest."""
         rows, length = len(self.indices), float(SHORTEST)
         while (width := round(length)) < rows:
-            starts = np.append(np.arange(0, rows - width, max(width // 4, SHORTEST // 2)), rows - width)
+            last = min(rows - width, width) if self.outermost else rows - width
+            starts = np.append(np.arange(0, last, max(width // 4, SHORTEST // 2)), last)
             yield starts, starts + width
             length *= 2 if width < 4 * SHORTEST else sqrt(2)
         yield np.array([0]), np.array([rows])
@@ -59,13 +63,19 @@ class _Order:
 
 
 class LocalChecks:
-    """For any candidate on these rows, which need not be consecutive. `positions` are the dense model's."""
+    """For any candidate on these rows, which need not be consecutive.
 
-    def __init__(self, market: Market, rows: Rows, dense_outputs: Floats, positions: Positions, rules: Rules) -> None:
+    `positions` are the dense model's, and `persistence` is the rows in one independent stretch.
+    """
+
+    def __init__(
+        self, market: Market, rows: Rows, dense_outputs: Floats, positions: Positions, rules: Rules, persistence: float
+    ) -> None:
         self.market, self.rows, self.positions, self.limits = market, rows, positions, rules.gate
-        day, second = np.divmod(local_seconds(market.times[rows], market.zone), DAY)
-        self._second = second.astype(np.int32)
-        self._orders = list(self._by_clock(several_days=bool(np.ptp(day)))) + list(self._by_distance())
+        self._longest_run = round(LONGEST_RUN * persistence)
+        self._second = (local_seconds(market.times[rows], market.zone) % DAY).astype(np.int32)
+        first, last = local_seconds(np.array(market.time_range(rows)), market.zone) // DAY
+        self._orders = [*self._by_clock(several_days=last > first), *_by_distance(market.features, rows, dense_outputs)]
         margin = rules.margin(dense_outputs)
         self._near_tie = margin < np.quantile(margin, NEAR_TIES)
 
@@ -85,14 +95,16 @@ class LocalChecks:
         allowed, wrong = 1 - self.limits.local_agreement, positions != self.positions
         kinds = np.zeros(len(wrong), np.int16)
         kinds[wrong] = 1 + np.unique(self.positions[wrong] + 1j * positions[wrong], return_inverse=True)[1]
-        in_time = _run_lengths(kinds)
+        in_time = _run_lengths(kinds).clip(max=self._longest_run)
         searches = len(self._orders) * max(log2(len(wrong) / SHORTEST), 1)
         # How far beyond chance, the share that is wrong, the share expected, the evidence allowed, and the rows.
         worst = 0.0, float(wrong.mean()), allowed, 0.0, self._orders[0], slice(None)
         for order in self._orders if wrong.any() else ():
             errors, ties = order.totals(wrong), order.totals(self._near_tie)
-            runs = np.zeros(len(errors))
-            np.cumsum(np.maximum(in_time[order.indices], _run_lengths(kinds[order.indices])), out=runs[1:])
+            lengths = in_time[order.indices]
+            if order is not self._orders[0]:  # symbols or days that repeat each other repeat their accidents too
+                np.maximum(lengths, _run_lengths(kinds[order.indices]), out=lengths)
+            runs = np.append(0, lengths[lengths > 0].cumsum())  # before each error
             dispersion = _Dispersion(errors)
             for starts, stops in order.windows():
                 over = errors[stops] - errors[starts] > allowed * (stops - starts)
@@ -101,7 +113,7 @@ class LocalChecks:
                 starts, stops = starts[over], stops[over]
                 rows, count = stops - starts, errors[stops] - errors[starts]
                 expected = np.maximum(allowed, TIES_FLIPPED * (ties[stops] - ties[starts]) / rows)
-                burst = np.maximum((runs[stops] - runs[starts]) / count, dispersion.at(rows))
+                burst = np.maximum((runs[errors[stops]] - runs[errors[starts]]) / count, dispersion.at(rows))
                 windows = np.minimum(len(wrong) / rows, len(over))
                 by_chance = np.log(searches * windows / FALSE_ALARMS) * burst / rows
                 excess = _divergence(np.maximum(count / rows, expected), expected) / by_chance
@@ -157,28 +169,33 @@ class LocalChecks:
         if several_days and several_symbols:
             yield _Order(_sorting(symbol.astype(np.int64) * DAY + second), hours)
 
-    def _by_distance(self) -> Iterator[_Order]:
-        """From the rows furthest out, in standard deviations from the mean of these rows."""
-        features, rows = self.market.features, self.rows
-        sample = features[rows[:: -(-len(rows) // CHUNK_ROWS)]]
-        center, spread = sample.mean(0, np.float64), sample.std(0, np.float64)
-        # A feature that is constant in the sample is far out wherever it is not.
-        scale = (1 / np.where(spread > 0, spread, 1e-6)).astype(np.float32)
-        root_mean_square, largest = np.empty((2, len(rows)), np.float32)
-        with np.errstate(over="ignore"):
-            for start in range(0, len(rows), CHUNK_ROWS):
-                part = slice(start, start + CHUNK_ROWS)
-                scores = abs(features[rows[part]] - center.astype(np.float32)) * scale
-                root_mean_square[part], largest[part] = np.sqrt(np.square(scores).mean(1)), scores.max(1)
-        yield _outwards("the features' root mean square", root_mean_square)
-        yield _outwards("the furthest feature", largest)
+
+def _by_distance(features: Floats, rows: Rows, dense_outputs: Floats) -> Iterator[_Order]:
+    root_mean_square, largest = _z_scores(features, rows)
+    yield _outwards("the features' root mean square", root_mean_square)
+    yield _outwards("the furthest feature", largest)
+    yield _outwards("the furthest output", _z_scores(dense_outputs, np.arange(len(rows)))[1].copy())
+
+
+def _z_scores(values: Floats, rows: Rows) -> Floats:
+    """The root mean square and the largest of each row's distances from the mean, in standard deviations."""
+    sample = values[rows[:: -(-len(rows) // CHUNK_ROWS)]]
+    center, spread = sample.mean(0, np.float64).astype(np.float32), sample.std(0, np.float64)
+    # A column that is constant in the sample is far out wherever it is not.
+    scale = (1 / np.where(spread > 1e-30, spread, 1e-6)).astype(np.float32)
+    found = np.empty((2, len(rows)), np.float32)
+    with np.errstate(over="ignore"):
+        for start in range(0, len(rows), CHUNK_ROWS):
+            scores = abs(values[rows[start : start + CHUNK_ROWS]] - center) * scale
+            found[:, start : start + CHUNK_ROWS] = np.sqrt(np.square(scores).mean(1)), scores.max(1)
+    return found
 
 
 def _outwards(measure: str, distance: Floats) -> _Order:
     def name(chosen: Indices) -> str:
         return f"with {measure} {distance[chosen].min():.1f} to {distance[chosen].max():.1f} standard deviations out"
 
-    return _Order(_sorting(-distance), name)
+    return _Order(_sorting(-distance), name, outermost=True)
 
 
 class _Dispersion:

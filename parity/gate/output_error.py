@@ -22,7 +22,8 @@ class OutputError:
         sample = values[:: -(-len(values) // SCALE_ROWS)].astype(np.float64)
         usual = sample.clip(*np.quantile(sample, [OUTLIERS, 1 - OUTLIERS], axis=0))
         spread = np.where(np.ptp(usual, axis=0) > 0, usual.std(0), values.std(0))
-        spread = np.maximum(spread, LEAST_SPREAD * abs(usual).mean(0))
+        # A few rows show little of an output's range, and so its size counts for more.
+        spread = np.maximum(spread, max(LEAST_SPREAD, 1 / len(values)) * abs(usual).mean(0))
         distance = abs(values - usual.mean(0).astype(np.float32))
         if classes:  # they are read against each other, so a rare class's small spread is no measure of it
             spread, distance = np.sqrt(np.square(spread).mean(keepdims=True)), distance.max(1, keepdims=True)

@@ -14,6 +14,7 @@ from sparsegate.parity.trading.decisions import Positions
 
 # No row counts for more towards a margin than this many times the 99th percentile, or the fifth largest row.
 LARGEST_ROW, OUTLYING_ROWS = 5, 5
+BOUND_OVER_LOSS = 2  # the bound on a loss of profit may be this many times the loss allowed on the rows themselves
 
 
 def kappa(disagreement: Values, first: Values, second: Values) -> Values:
@@ -26,13 +27,21 @@ class Margins:
     """What the dense model's PnL allows a candidate. A stub quote must not set that, so outlying rows are clipped."""
 
     def __init__(self, timeline: Timeline, dense: Trades) -> None:
-        self._blocks = [timeline.sums(_clipped(pnl), timeline.edges(BLOCKS)) for pnl in (dense.gross, dense.net)]
-        net = percentiles(float(self._blocks[1].sum()), resample(self._blocks[1]))
-        self.profit = net.estimate if net.low > 0 else None  # after costs, if it is beyond chance
+        edges = timeline.edges(BLOCKS)
+        self._blocks = [timeline.sums(_clipped(pnl), edges) for pnl in (dense.gross, dense.net)]
+        # A profit that comes from many large rows is beyond chance only with them.
+        nets = (
+            percentiles(float(pnl.sum()), resample(pnl)) for pnl in (self._blocks[1], timeline.sums(dense.net, edges))
+        )
+        self.profit = next((net.estimate for net in nets if net.low > 0), None)  # after costs, if beyond chance
 
     def under(self, limits: GateSettings) -> list[float]:
         """The PnL margin before costs and after."""
-        return [limits.margin(float(pnl.sum()), standard_error(pnl)) for pnl in self._blocks]
+        gross, net = (limits.margin(float(pnl.sum()), standard_error(pnl)) for pnl in self._blocks)
+        if self.profit and limits.profit_kept is not None and limits.pnl_margin is None:
+            # The standard error of a slight profit is a large part of it.
+            net = min(net, BOUND_OVER_LOSS * max(1 - limits.profit_kept, limits.pnl_share) * self.profit)
+        return [gross, net]
 
     @property
     def narrowest_default(self) -> float:
@@ -84,10 +93,10 @@ class PairedTrades:
             check(checks.GROSS, "pnl_margin", "money", gross, "within", gross_margin),
             check(checks.NET, "pnl_margin", "money", net, "within", net_margin),
         ]
-        if margins.profit and limits.profit_kept is not None:
-            estimate, low, high = (1 + delta / margins.profit for delta in net[:3])
-            kept = Interval(estimate, low, high, net.widened)
-            found.append(check(checks.PROFIT, "min_profit_kept", "share", kept, "at least", limits.profit_kept))
+        if margins.profit and (least := limits.profit_kept) is not None:
+            kept, at_best = (1 + delta / margins.profit for delta in (net.estimate, net.high))
+            key = "min_profit_kept"
+            found.append(check(checks.PROFIT, key, "share", kept, "at least", least, may_fail=at_best < least))
         return found
 
     def worst_stretch(self, limits: GateSettings, zone: str, may_fail: bool) -> Check:

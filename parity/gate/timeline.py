@@ -30,13 +30,12 @@ def between(first: int, last: int, zone: str) -> str:
 def local_seconds(times: NDArray[np.int64], zone: str) -> NDArray[np.int64]:
     """Seconds since midnight on 1 January 1970, by that zone's clocks."""
     seconds, place = times // 10**9, _zone(zone)
-    if fixed := place.utcoffset(None):
-        return seconds + int(fixed.total_seconds())
-    if fixed is not None:
-        return seconds
-    half_hours, which = np.unique(seconds // HALF_HOUR, return_inverse=True)
-    offsets = [datetime.fromtimestamp(start, place).utcoffset() for start in (half_hours * HALF_HOUR).tolist()]
-    return seconds + np.array(offsets, "m8[s]").astype(np.int64)[which]
+    if (fixed := place.utcoffset(None)) is not None:
+        return np.add(seconds, int(fixed.total_seconds()), out=seconds)
+    half_hours = np.unique(seconds // HALF_HOUR) * HALF_HOUR
+    offsets = [datetime.fromtimestamp(start, place).utcoffset() for start in half_hours.tolist()]
+    seconds += np.array(offsets, "m8[s]").astype(np.int64)[half_hours.searchsorted(seconds, "right") - 1]
+    return seconds
 
 
 class Timeline:

@@ -38,9 +38,27 @@ def retries() -> Table:
     return Table("Retrying 200 seeds", ["Runs of", "Through with no ledger", "Through with the ledger"], rows)
 
 
-def fp16() -> Table:
-    rows = [[f"{count:,}", *(f"{share:.1%}" for share in rates.fp16_passes(count, RUNS))] for count in ROWS]
-    return Table("An FP16 copy passes", ["Rows", "Classes", "Score with entry and exit"], rows)
+def persistent() -> Table:
+    rows = [
+        [f"{count:,}", *(f"{share:.1%}" for share in rates.persistent_false_passes(count, RUNS))]
+        for count in (3000, 10_000, 15_000, 30_000)
+    ]
+    return Table("False passes where features persist", ["Rows", "Counting only rows", "By default"], rows, ())
+
+
+def the_open() -> Table:
+    found = rates.refusals_at_the_open(132_600, RUNS // 10, noises=(0.035, 0.09, 0.14, 0.2, 0.3, 1.0))
+    rows = [[f"{agreement:.1%}", f"{failed:.0%}"] for agreement, failed in found]
+    return Table("Wrong at the open", ["Agreement in the first five minutes", "Fails"], rows, ())
+
+
+def good() -> Table:
+    rows = [
+        [*(f"{size:,}" for size in sizes), *(f"{share:.1%}" for share in rates.good_passes(sizes[0], RUNS, *sizes[1:]))]
+        for sizes in ((3000, 1, 1), (30_000, 1, 1), (60_000, 200, 1), (60_000, 1, 60))
+    ]
+    header = ["Rows", "Symbols", "Days", "FP16, classes", "FP16, a score with entry and exit", "98% agreement"]
+    return Table("Good engines pass", header, rows, ())
 
 
 def scale() -> Table:
@@ -56,10 +74,12 @@ def scale() -> Table:
             [f"{count:,}", f"{judgement.agreement:.2%}", judgement.status, f"{seconds:.1f}", f"{peak / 1e9:.2f}"]
         )
     caption = "Time and memory include drawing the market and the outputs."
-    return Table("A good candidate", ["Rows", "Agreement", "Verdict", "Seconds", "Peak GB"], rows, (2,), caption)
+    return Table("More rows", ["Rows", "Agreement", "Verdict", "Seconds", "Peak GB"], rows, (2,), caption)
 
 
-PARTS: dict[str, Callable[[], Table]] = {part.__name__: part for part in (broken, false_passes, retries, fp16, scale)}
+PARTS: dict[str, Callable[[], Table]] = {
+    part.__name__: part for part in (broken, the_open, false_passes, persistent, retries, good, scale)
+}
 
 if __name__ == "__main__":
     if not set(sys.argv[1:]) <= set(PARTS):

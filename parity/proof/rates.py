@@ -1,17 +1,30 @@
 """How often the gate passes a candidate that it should refuse, and refuses one that it should pass."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
 from sparsegate.parity.data.market import Floats
 from sparsegate.parity.gate import checks
+from sparsegate.parity.gate.audit import Audit
 from sparsegate.parity.gate.bounds import Errors
 from sparsegate.parity.gate.judge import Judge
 from sparsegate.parity.gate.limits import BLOCKS
 from sparsegate.parity.gate.results import Check
-from sparsegate.parity.proof.world import RULES, SIGNAL, draw_market, logits, one_hot, runs_of_errors, train
-from sparsegate.parity.rules import DecisionSettings, Rules
+from sparsegate.parity.proof.world import (
+    RULES,
+    SCORE_RULES,
+    SIGNAL,
+    at_the_open,
+    compressed,
+    draw_market,
+    logits,
+    one_hot,
+    overruled,
+    runs_of_errors,
+    train,
+)
 
 RUN_LENGTHS = (1, 20, 100)
 # Such a candidate cannot be told from the dense model, so no gate could do better than this on the last three checks.
@@ -22,7 +35,6 @@ _AT_THE_LIMIT = (
     (0.0526, False, (checks.KAPPA,)),
     (0.02, True, (checks.REVERSALS, checks.GROSS, checks.NET)),
 )
-_SCORE_RULES = Rules(DecisionSettings(entry=1.0, exit=0.2, score_output=2))
 
 
 def false_passes(rows: int, runs: int, lengths: tuple[int, ...] = RUN_LENGTHS) -> dict[str, dict[int, float]]:
@@ -69,30 +81,65 @@ def retries(rows: int, length: int, users: int, seeds: int) -> tuple[float, floa
     return float(without), float(with_ledger)
 
 
-def fp16_passes(rows: int, runs: int) -> tuple[float, float]:
-    """How often a half-precision copy passes every check: as classes, and as a score with entry and exit thresholds."""
+def persistent_false_passes(rows: int, runs: int) -> tuple[float, float]:
+    """How often every check passes an FP16 copy that is reversed on 2% of rows, in runs of 100, as long as the features
+    persist: with no least number of independent stretches, and with the default.
+    """
+    passed = []
+    for run in range(runs):
+        rng = np.random.default_rng([100, rows, run])
+        market, weights = draw_market(rows, rng, persistence=0.5 ** (2 / 100)), train(rng)
+        dense, half = logits(market.features, weights), logits(market.features, weights, np.float16)
+        outputs = overruled(half, runs_of_errors(rows, 0.02, 100, rng), np.where(dense.argmax(1) > 0, 0, 2))
+        missed = _missed(Judge(market, np.arange(rows), dense, RULES), outputs)
+        passed.append([missed <= {checks.STRETCHES}, not missed])
+    without, by_default = np.mean(passed, 0)
+    return float(without), float(by_default)
+
+
+def good_passes(rows: int, runs: int, symbols: int = 1, days: int = 1) -> tuple[float, float, float]:
+    """How often every check passes an FP16 copy as classes, the same as a score with entry and exit thresholds, and a
+    compressed model that matches 98% of decisions.
+    """
     passed = []
     for run in range(runs):
         rng = np.random.default_rng([16, rows, run])
-        market, weights = draw_market(rows, rng), train(rng)
+        market, weights = draw_market(rows, rng, symbols=symbols, days=days), train(rng)
         dense, half = logits(market.features, weights), logits(market.features, weights, np.float16)
-        passed.append([_passes(Judge(market, np.arange(rows), dense, rules), half) for rules in (RULES, _SCORE_RULES)])
-    classes, score = np.mean(passed, 0)
-    return float(classes), float(score)
+        classes, score = (Judge(market, np.arange(rows), dense, rules) for rules in (RULES, SCORE_RULES))
+        tried = (classes, half), (score, half), (classes, compressed(dense, rng))
+        passed.append([not _missed(judge, outputs) for judge, outputs in tried])
+    as_classes, as_score, good = np.mean(passed, 0)
+    return float(as_classes), float(as_score), float(good)
+
+
+def refusals_at_the_open(rows: int, runs: int, noises: Sequence[float]) -> list[tuple[float, float]]:
+    """For a model that matches 98% of a day's decisions, and has each of these noises in its first five minutes: its
+    mean agreement there, and how often an audit fails it.
+    """
+    seen = []
+    for run in range(runs):
+        rng = np.random.default_rng([5, rows, run])
+        market, weights = draw_market(rows, rng), train(rng)
+        dense, first = logits(market.features, weights), at_the_open(market)
+        audit, usual = Audit(market, np.arange(rows), dense, RULES), compressed(dense, rng)
+        for noise in noises:
+            outputs = usual.copy()
+            outputs[first] = compressed(dense[first], rng, noise)
+            agreement = np.mean(outputs[first].argmax(1) == dense[first].argmax(1))
+            seen.append((agreement, audit.judge(outputs).status == "fail"))
+    return [(agreement, failed) for agreement, failed in np.reshape(seen, (runs, -1, 2)).mean(0).tolist()]
 
 
 def good_candidate(rows: int, seed: int) -> tuple[Judge, Floats]:
-    """A judge, and outputs with a little noise and a small lasting bias, as quantization leaves."""
     rng = np.random.default_rng([seed, 1])
     weights = train(rng)
     market = draw_market(rows, rng)
     dense = logits(market.features, weights)
-    outputs = rng.standard_normal(dense.shape, np.float32)
-    outputs *= 0.02
-    outputs += dense
-    outputs[:, 1] += 0.02
+    outputs = compressed(dense, rng)
     return Judge(market, np.arange(rows), dense, RULES), outputs
 
 
-def _passes(judge: Judge, outputs: Floats) -> bool:
-    return all(found.status == "pass" for found in judge.checks(judge.pair(outputs), outputs)[0])
+def _missed(judge: Judge, outputs: Floats) -> set[str]:
+    found, _ = judge.checks(judge.pair(outputs), outputs)
+    return {check.name for check in found if check.status != "pass"}

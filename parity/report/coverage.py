@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from datetime import datetime
 
 from sparsegate.parity.gate.results import SEVERITY, Judgement, figure
-from sparsegate.parity.gate.timeline import between
+from sparsegate.parity.gate.timeline import between, clock
 from sparsegate.parity.records import TierRecord
 from sparsegate.parity.report.render import Table
 from sparsegate.parity.report.tables import MISSING, path_results
@@ -74,7 +75,7 @@ def time_of_day(verdict: Verdict) -> Table:
 def earlier(verdict: Verdict) -> Table:
     rows = [
         [
-            look.at,
+            clock(int(datetime.fromisoformat(look.at).timestamp()) * 10**9, verdict.zone),
             look.onnx_sha256[:12],
             between(*look.time_range, verdict.zone),
             look.differs,
@@ -82,7 +83,7 @@ def earlier(verdict: Verdict) -> Table:
         ]
         for look in verdict.earlier
     ]
-    header = ["When", "File", f"Rows, {verdict.zone}", "Differs by", "Result"]
+    header = [f"When, {verdict.zone}", "File", "Rows", "Differs by", "Result"]
     return Table("Earlier verdicts", header, rows, range(5), "Each is a look at these rows, and widens the bounds.")
 
 

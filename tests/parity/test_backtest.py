@@ -59,15 +59,28 @@ def test_a_delay_beyond_the_data_never_trades():
     assert not run(CostSettings(delay=50)).net.any()
 
 
+def test_no_order_fills_between_rows_with_one_time():
+    # The decisions of rows 0, 2 and 3 are overtaken before the clock moves.
+    trades = run(CostSettings(), times=np.array([0, 0, 1, 1, 1, 2, 3]))
+    assert trades.gross == pytest.approx([0, 100.5 - 101, 102 - 100.5, 110 - 102, 110 - 109, 0, 0])
+    assert trades.turnover == 1 + 2 + 1 + 1
+
+
+@pytest.mark.parametrize(("zone", "nights"), [("UTC", 1), ("America/New_York", 0), ("-05:00", 0), ("+01:00", 0)])
+def test_a_night_is_one_in_the_data_s_zone(zone, nights):
+    assert run(CostSettings(), times=(86_398 + np.arange(7)) * 10**9, zone=zone).overnight == nights
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_the_total_equals_a_cash_account(seed):
     rng = np.random.default_rng(seed)
-    segment = (rng.random(300) < 0.02).cumsum().astype(np.int32)
-    market = market_of(50 + rng.normal(size=300).cumsum() / 10, rng.uniform(0, 0.1, 300), segment=segment)
+    segment, times = (rng.random(300) < 0.02).cumsum().astype(np.int32), rng.integers(0, 2, 300).cumsum()
+    market = market_of(50 + rng.normal(size=300).cumsum() / 10, rng.uniform(0, 0.1, 300), segment=segment, times=times)
     decisions, delay = rng.integers(-2, 3, 300) / 2, seed % 4
     cash = held = 0.0
     for row in range(300):
         wanted = decisions[row - delay] if row >= delay and segment[row - delay] == segment[row] else 0
+        wanted = held if row < 299 and times[row + 1] == times[row] else wanted
         wanted = 0 if row < 299 and segment[row + 1] != segment[row] else wanted
         order = wanted - held
         cash -= order * (market.ask[row] if order > 0 else market.bid[row]) + abs(order) * 0.01

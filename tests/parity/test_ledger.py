@@ -110,7 +110,7 @@ def test_trials_are_kept_once_and_are_not_looks(ledger):
     market, positions = trading()
     judge = judge_of(market, positions)
     for seed in (0, 1, 0):
-        ledger.add_trial(str(seed), "2:4\n", DAY, judge.judge(spoiled(positions, scattered(len(market), 0.01, seed))))
+        ledger.add_trial(str(seed), "2:4\n", DAY, judge.judge(spoiled(positions, scattered(len(market), 0.005, seed))))
     ledger.add_trial("crashed", "int8", DAY, broken("It raised."))
     trials = ledger.trials(DAY)
     assert [(trial.onnx_sha256, trial.status) for trial in trials] == [

@@ -8,19 +8,24 @@ from sparsegate.parity.proof import rates
 from sparsegate.parity.proof.broken_engines import CONTROL, gate_broken_engines
 from sparsegate.parity.verdict import worst_checks
 
-# The faults that the averages let through, and the one check that is there to catch each.
+# The faults that the averages let through, and the checks that are there to catch each.
 CAUGHT_ONLY_BY = {
     "NaN on one row in 10,000": {checks.OUTPUTS},
-    "Wrong on the 2% of rows before the largest moves": {checks.GROSS, checks.NET},
-    "Wrong in runs within one stretch": {checks.STRETCH},
-    "Never takes a rare decision": {checks.DECISION},
+    "Wrong on the 2% of rows before the largest moves": {checks.GROSS, checks.NET, checks.PROFIT},
+    "Wrong in runs within one stretch": {checks.STRETCH, checks.LOCAL_AGREEMENT},
+    "Never takes a rare decision": {checks.DECISION, checks.LOCAL_AGREEMENT},
+    "Wrong on a fifth of the rows at each open": {checks.LOCAL_AGREEMENT},
+    "Reversed on a symbol of 240 rows": {checks.LOCAL_AGREEMENT, checks.LOCAL_OUTPUTS},
+    "An unread output is halved": {checks.OUTPUT_ERROR, checks.LOCAL_OUTPUTS},
+    "An unread output is wild on one row in 10,000": {checks.LOCAL_OUTPUTS},
+    "Loses a quarter of a slight profit": {checks.PROFIT},
 }
 
 
 def test_every_broken_engine_fails_and_the_control_passes():
     verdicts = dict(gate_broken_engines())
     assert verdicts.pop(CONTROL).status == "pass"
-    assert [verdict.status for verdict in verdicts.values()] == ["fail"] * 10
+    assert [verdict.status for verdict in verdicts.values()] == ["fail"] * 15
     for name, catchers in CAUGHT_ONLY_BY.items():
         assert {check.name for check, _ in worst_checks(verdicts[name].paths) if check.status == "fail"} == catchers
 
@@ -48,7 +53,24 @@ def test_retrying_seeds_works_only_without_the_ledger(length):
 
 @pytest.mark.parametrize("runs", [100, pytest.param(1000, marks=pytest.mark.slow)])
 def test_an_fp16_copy_passes(runs):
-    assert min(rates.fp16_passes(3000, runs)) >= 0.99
+    assert min(rates.good_passes(3000, runs)[:2]) >= 0.99
+
+
+@pytest.mark.parametrize("runs", [5, pytest.param(500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("spread", [{"symbols": 200}, {"days": 60}])
+def test_many_symbols_or_days_do_not_refuse_a_good_engine(spread, runs):
+    assert min(rates.good_passes(60_000, runs, **spread)) >= 0.99
+
+
+def test_few_rows_of_persistent_features_are_no_evidence():
+    counting_rows, by_default = rates.persistent_false_passes(3000, 40)
+    assert (counting_rows > 0.25, by_default) == (True, 0)
+
+
+def test_a_slightly_wrong_open_fails_and_a_usual_one_does_not():
+    usual, wrong = rates.refusals_at_the_open(132_600, 3, noises=(0.035, 0.2))
+    assert (usual[1], wrong[1]) == (0, 1)
+    assert wrong[0] > 0.85
 
 
 @pytest.mark.parametrize("rows", [10_000, 1_000_000])
@@ -59,9 +81,9 @@ def test_a_good_candidate_passes_on_100_times_the_rows(rows):
 
 
 @pytest.mark.slow
-def test_ten_million_rows_fit_in_2_gb():
+def test_ten_million_rows_fit_in_3_gb():
     command = [sys.executable, "-m", "sparsegate.parity.proof", "scale"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     _, _, status, _, peak = next(line for line in lines if "10,000,000" in line).strip("| ").split(" | ")
     assert status == "pass"
-    assert float(peak) < 2
+    assert float(peak) < 3

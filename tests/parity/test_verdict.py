@@ -3,15 +3,20 @@ import subprocess
 import sys
 
 import pytest
-from gate_cases import THREE_WAY, judge_of, market_of, outputs_for, path_results, trading, with_limits
+from gate_cases import THREE_WAY, judge_of, market_of, path_results, spoiled, trading, with_limits
 
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.gate.judge import broken
-from sparsegate.parity.records import TrainingRecord
+from sparsegate.parity.records import CandidateRecord, LayerRecord, StressRecord, TrainingRecord
 from sparsegate.parity.rules import GateSettings
 from sparsegate.parity.verdict import PathResult, Verdict, conclude
 
-CPU = ("cpu", "batch 1")
+CPU, RUNTIME = ("cpu", "batch 1"), ("onnxruntime", "batch 1")
+LAYERS = [
+    LayerRecord("first", "Linear", (4, 4), 16, 16),
+    LayerRecord("second", "Linear", (4, 4), 16, 16, precision="int8", error=0.01),
+    LayerRecord("third", "Linear", (4, 4), 16, 16, precision="int8", error=0.04),
+]
 
 
 def test_a_pass_has_no_reasons_and_no_advice():
@@ -36,14 +41,21 @@ def test_an_engine_that_raised_fails():
 
 def test_prices_that_never_move_are_pointed_out():
     _, positions = trading()
-    judgement = judge_of(market_of([100] * len(positions)), positions).judge(outputs_for(positions))
+    judgement = judge_of(market_of([100] * len(positions)), positions).judge(spoiled(positions, []))
     verdict = conclude([PathResult(target="cpu", path="batch 1", judgement=judgement)], THREE_WAY)
     assert "that check shows nothing" in verdict.notes[0]
 
 
-def test_a_verdict_is_shown_without_scipy():
-    code = "import sys; sys.modules['scipy'] = None; import sparsegate.parity.report.terminal"
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_a_verdict_is_shown_without_scipy_or_pandas(tmp_path):
+    conclude(path_results({CPU: 0.01}), THREE_WAY).write(tmp_path / "parity.json")
+    code = """
+import pathlib, sys, rich
+sys.modules.update(scipy=None, pandas=None)
+from sparsegate.parity.report.terminal import Verdict, show
+show(Verdict.read(pathlib.Path("parity.json")), rich.get_console())
+"""
+    shown = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, capture_output=True, text=True)
+    assert "PASS" in shown.stdout
 
 
 def test_no_engine_is_no_pass():
@@ -72,6 +84,10 @@ def test_every_limit_is_named_when_loosened_and_only_then():
         "decision_rows": (500, 10),
         "min_rows": (100, 5000),
         "min_position_changes": (0, 100),
+        "min_local_agreement": (0.9, 0.99),
+        "max_output_error": (0.5, 0.1),
+        "min_stretches": (10, 500),
+        "min_profit_kept": (0.5, 0.95),
     }
     not_loosenable = {"min_deflated_sharpe", "prior_trials", "bar_seconds", "periods"}
     assert {*pairs, "pnl_margin", *not_loosenable} == set(GateSettings.model_fields)
@@ -95,8 +111,70 @@ def test_it_survives_its_file_as_strict_json(tmp_path):
     assert '"Infinity"' in (tmp_path / "parity.json").read_text()
 
 
-@pytest.mark.parametrize("text", ["{", "[]", '{"version": 2, "status": "pass"}', '{"version": 1, "status": "ok"}'])
+@pytest.mark.parametrize("text", ["{", "[]", '{"version": 3, "status": "pass"}', '{"version": 1, "status": "ok"}'])
 def test_a_bad_file_is_named(tmp_path, text):
     (tmp_path / "parity.json").write_text(text)
     with pytest.raises(BadInput, match=r"parity\.json"):
         Verdict.read(tmp_path / "parity.json")
+
+
+@pytest.mark.parametrize("field", ["audits", "walk_forward"])
+def test_other_rows_block_a_pass_only_by_failing(field):
+    good, short = path_results({CPU: 0.005}), path_results({("cpu", "some"): 0.005}, with_limits(min_rows=9000))
+    assert short[0].judgement.status == "inconclusive"
+    assert conclude(good, THREE_WAY, **{field: short}).status == "pass"
+    verdict = conclude(good, THREE_WAY, **{field: path_results({("cpu", "other rows"): 0.2})})
+    assert verdict.status == "fail"
+    assert verdict.reasons[0].startswith("Decision agreement")
+    assert verdict.reasons[0].endswith("On cpu, other rows.")
+
+
+def test_a_failed_stress_test_blocks_with_its_reason():
+    held, gave = (
+        StressRecord("cpu", "× 3", 500, 0.99, 0, "pass"),
+        StressRecord("cpu", "× 9", 500, 0.5, 0, "fail", "No."),
+    )
+    assert conclude(path_results({CPU: 0.005}), THREE_WAY, stress=[held]).status == "pass"
+    verdict = conclude(path_results({CPU: 0.005}), THREE_WAY, stress=[held, gave], layers=LAYERS)
+    assert (verdict.status, verdict.reasons) == ("fail", ["No."])
+    assert "keep_float" in verdict.advice[0]
+
+
+def test_an_engine_that_fails_beside_one_that_passes_takes_the_blame():
+    narrow = {"cpu": [{"precision": "int16"}, {"precision": "int8"}, {"precision": "int8"}]}
+    paths = path_results({CPU: 0.2, RUNTIME: 0.005})
+    verdict = conclude(paths, THREE_WAY, layers=LAYERS, recipe="2:4", engine_layers=narrow)
+    assert "points at the engine" in verdict.advice[0]
+    assert "1 float layer in 16 bits (int16)" in verdict.advice[0]
+    assert "--target onnxruntime" in verdict.advice[0]
+    assert not any("recipe" in line or "[compress]" in line for line in verdict.advice)
+
+
+def test_a_fold_that_ran_on_one_engine_does_not_blame_it():
+    fold = path_results({("cpu", "fold 1"): 0.2})
+    verdict = conclude(path_results({CPU: 0.005, RUNTIME: 0.005}), THREE_WAY, walk_forward=fold, layers=LAYERS)
+    assert 'add "third" to [compress] keep_float' in verdict.advice[0]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "searched", "advised"),
+    [
+        ("int8", False, ["Try the recipe auto."]),
+        ("int8", True, []),
+        ("2:4", False, ["Try the recipe int8 or auto."]),
+        ("structured:0.5", True, ["Try the recipe structured:0.25 or int8."]),
+        ("structured:0.5+2:4", True, ["Try the recipe structured:0.5 or 2:4 or int8."]),
+        ("lottery:1", True, ["Try the recipe int8."]),
+    ],
+)
+def test_the_recipe_in_use_is_never_advised(recipe, searched, advised):
+    tried = [CandidateRecord(recipe)] * searched
+    verdict = conclude(path_results({CPU: 0.2}), THREE_WAY, layers=LAYERS, recipe=recipe, candidates=tried)
+    assert [line for line in verdict.advice if "recipe" in line] == advised
+
+
+@pytest.mark.parametrize(("layers", "said"), [(LAYERS, False), (LAYERS[:1], True)])
+def test_half_precision_is_noted_only_for_float_layers(layers, said):
+    runs = {"cpu": [{"precision": "fp16"}] * 2}
+    verdict = conclude(path_results({CPU: 0.005}), THREE_WAY, layers=layers, engine_layers=runs)
+    assert verdict.notes == ["The cpu engine runs 2 float layers in 16 bits (fp16)."] * said

@@ -22,7 +22,14 @@ def market_of(mid, spread=0.02, **fields) -> Market:
 
 
 def outputs_for(positions):
-    return np.eye(3, dtype=np.float32)[np.asarray(positions, int) + 1]
+    """Each position wins narrowly, so that another decision is a small error in the outputs."""
+    level = np.resize(np.float32([-3, 3]), len(positions))[:, None]
+    return np.eye(3, dtype=np.float32)[np.asarray(positions, int) + 1] / 2 + level
+
+
+def rounded(outputs):
+    """The same decisions, from outputs that are not an exact copy."""
+    return outputs + np.float32(0.01)
 
 
 def trading(rows=6000, seed=0):
@@ -44,7 +51,7 @@ def spoiled(positions, wrong):
     """Outputs that are flat where they should trade, and long where they should be flat, on the rows of `wrong`."""
     changed = positions.copy()
     changed[wrong] = positions[wrong] == 0
-    return outputs_for(changed)
+    return rounded(outputs_for(changed))
 
 
 def scattered(rows, share, seed=0):
