@@ -1,12 +1,9 @@
-"""Take each model family through each recipe to each target. Run as a script, it prints the table in docs/models.md."""
+"""Take each model family through each recipe to each target. The results are a table in docs/models.md."""
 
-import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
-import zoo
 
 from sparsegate.engines.engine import Options
 from sparsegate.engines.errors import Unsupported
@@ -71,13 +68,5 @@ def cell(family, recipe, folder):
 
 def documented(name, recipe):
     page = (Path(__file__).parents[2] / "docs/models.md").read_text()
-    (row,) = [line for line in page.splitlines() if line.startswith(f"| `{name}` |")]
-    return row.strip("| ").split(" | ")[1 + RECIPES.index(recipe)]
-
-
-if __name__ == "__main__":
-    print("| Family | " + " | ".join(f"`{recipe}`" for recipe in RECIPES) + " |\n" + "|---" * (1 + len(RECIPES)) + "|")
-    for name in sys.argv[1:] or zoo.FAMILIES:
-        with tempfile.TemporaryDirectory() as scratch:
-            cells = [cell(zoo.FAMILIES[name], recipe, Path(tempfile.mkdtemp(dir=scratch))) for recipe in RECIPES]
-        print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
+    (row,) = [line for line in page.splitlines() if line.startswith("| `") and f"`{name}`" in line.split(" | ")[0]]
+    return row.strip("| ").split(" | ")[2 if recipe.startswith("structured") else 1]
