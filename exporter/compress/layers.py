@@ -73,8 +73,17 @@ def survey(model: nn.Module, examples: Tensor) -> list[Layer]:
         finally:
             weight.copy_(model.get_parameter(layer.weight))
 
-    idle = "the served output does not depend on it"
-    return [replace(layer, obstacle=idle) if not layer.obstacle and is_idle(layer) else layer for layer in layers]
+    # Such as `ones @ self.gain.T`. A runtime works that out once, and ONNX Runtime cannot open it in INT8.
+    larger = observe(model, torch.cat([probe, probe[:1]])).products
+    pairs = zip(seen.products, larger, strict=False)
+    constant = {first.weight for first, second in pairs if first.source.shape == second.source.shape}
+
+    def obstacle(layer: Layer) -> str:
+        if layer.weight in constant:
+            return "it multiplies a constant, and not the features"
+        return "the served output does not depend on it" if is_idle(layer) else ""
+
+    return [replace(layer, obstacle=layer.obstacle or obstacle(layer)) for layer in layers]
 
 
 def prunable(model: nn.Module, examples: Tensor) -> list[str]:

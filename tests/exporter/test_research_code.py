@@ -82,6 +82,13 @@ def test_a_frozen_layer_is_pruned_as_well_as_any(frozen, recipe):
     torch.testing.assert_close(found, expected)
 
 
+def test_a_weight_that_multiplies_a_constant_stays_in_float():
+    dense = model_of(lambda self, x: self.head(self.first(x) * (torch.ones(1, 16) @ self.w.T)))
+    layers = stages.compress(dense, Recipe(), DATA, QUICK).layers
+    assert {layer.name: layer.precision for layer in layers} == {"w": "fp32", "first": "int8", "head": "int8"}
+    assert "multiplies a constant" in layers[0].note
+
+
 def test_a_method_that_trains_says_that_it_cannot():
     with pytest.raises(NoEffect, match=r"lottery:2 trains the model.*no gradient"):
         stages.prune(model_of(research_code.has_no_gradient), Recipe.parse("lottery:2"), DATA, QUICK)
