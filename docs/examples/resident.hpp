@@ -1,13 +1,17 @@
-// Drive a release's `resident` engine from C++20, with only the CUDA driver (-lcuda). See docs/mailbox.md.
+// Drive a release's `resident` engine from C++20, with the CUDA driver and the release's dense tier:
+// g++ -std=c++20 loop.cpp -Iresident/dense -Lresident/dense -lmodel -lcuda. See docs/mailbox.md.
 #pragma once
 
 #include <cuda.h>
+#include <model.h>
 
+#include <algorithm>
 #include <atomic>
 #include <bit>
 #include <chrono>
 #include <cmath>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -40,10 +44,10 @@ struct Launch {
     unsigned parameters, blocks, threads, shared_memory, inputs, outputs, outbox_words, mail_words;
 };
 
-// Use it from one thread, which has a current CUDA context. Destroy that context to free its memory.
-class Resident {
+// The first tier alone. It checks nothing: serve through `Resident`.
+class Kernel {
   public:
-    Resident(Launch launch, const void* cubin, std::span<const std::byte> weights) : launch_(std::move(launch)) {
+    Kernel(Launch launch, const void* cubin, std::span<const std::byte> weights) : launch_(std::move(launch)) {
         CUmodule module;
         check(cuStreamCreate(&stream_, CU_STREAM_NON_BLOCKING));
         check(cuModuleLoadData(&module, cubin));
@@ -58,13 +62,10 @@ class Resident {
         check(cuStreamSynchronize(stream_));
         values_[4] = 1 << 20;  // polls before an idle kernel leaves
     }
-    Resident(const Resident&) = delete;
-    ~Resident() { ask_to_stop(); }
+    Kernel(const Kernel&) = delete;
+    ~Kernel() { ask_to_stop(); }
 
     void operator()(std::span<const float> in, std::span<float> out) {
-        if (in.size() != launch_.inputs || out.size() != launch_.outputs) throw std::invalid_argument("wrong sizes");
-        for (float value : in)
-            if (!std::isfinite(value)) throw std::invalid_argument("a feature is not finite");
         // If this call throws, the count stays at its end, and the next call launches afresh.
         std::uint64_t answered = answered_;
         answered_ = LAST_REQUEST;
@@ -112,6 +113,72 @@ class Resident {
     Word *inbox_, *outbox_;
     std::vector<CUdeviceptr> values_;
     std::uint64_t answered_ = LAST_REQUEST;
+};
+
+// From manifest.json: the "proven_range" of the first of "tiers", and "features_first" of "options".
+struct ProvenRange {
+    std::vector<float> low, high, center, inverse_scale;
+    double radius;
+    bool features_first;
+
+    // Whether every row of the sample is inside. A NaN is outside.
+    bool contains(std::span<const float> sample) const {
+        const std::size_t features = low.size(), rows = sample.size() / features;
+        for (std::size_t row = 0; row < rows; ++row) {
+            double squares = 0;
+            for (std::size_t i = 0; i < features; ++i) {
+                const float value = sample[features_first ? i * rows + row : row * features + i];
+                if (!(value >= low[i] && value <= high[i])) return false;
+                const double scaled = (value - center[i]) * inverse_scale[i];
+                squares += scaled * scaled;
+            }
+            if (!(squares <= radius * radius * features)) return false;
+        }
+        return true;
+    }
+};
+
+// The whole engine. Use it from one thread, which has a current CUDA context. Destroy that context to free its memory.
+class Resident {
+  public:
+    Resident(const Launch& launch, const void* cubin, std::span<const std::byte> weights, ProvenRange range)
+        : kernel_(launch, cubin, weights), range_(std::move(range)), inputs_(launch.inputs), outputs_(launch.outputs) {
+        for (const auto* part : {&range_.low, &range_.high, &range_.center, &range_.inverse_scale})
+            if (std::ssize(*part) != model_features()) throw std::invalid_argument("the range is another model's");
+        if (model_window() * model_features() != launch.inputs || model_outputs() != launch.outputs)
+            throw std::invalid_argument("libmodel.so is another model's");
+        model* opened;
+        if (const auto status = model_open(&opened, nullptr))
+            throw std::runtime_error("model_open gave status " + std::to_string(status));
+        later_tiers_.reset(opened);
+    }
+
+    void operator()(std::span<const float> in, std::span<float> out) {
+        if (in.size() != inputs_ || out.size() != outputs_) throw std::invalid_argument("wrong sizes");
+        if (!range_.contains(in)) {
+            const auto status = model_run(later_tiers_.get(), in.data(), out.data(), 1);
+            if (status == MODEL_NOT_FINITE) throw std::invalid_argument("a feature is not finite");
+            if (status != MODEL_OK) throw std::invalid_argument("the features overflow the model");
+            return;
+        }
+        // A kernel that has left is sent the sample again, so the answer must not be written over it.
+        kernel_(in, answer_);
+        if (!std::ranges::all_of(answer_, [](float value) { return std::isfinite(value); }))
+            throw std::invalid_argument("the features overflow the model");
+        std::ranges::copy(answer_, out.begin());
+        ++answered_;
+    }
+
+    // The samples that a tier has answered. The kernel is tier 0.
+    std::int64_t tier_count(int tier) const { return tier ? model_tier_count(later_tiers_.get(), tier - 1) : answered_; }
+
+  private:
+    Kernel kernel_;
+    ProvenRange range_;
+    std::size_t inputs_, outputs_;
+    std::vector<float> answer_ = std::vector<float>(outputs_);
+    std::unique_ptr<model, decltype(&model_close)> later_tiers_{nullptr, model_close};
+    std::int64_t answered_ = 0;
 };
 
 }  // namespace sparsegate

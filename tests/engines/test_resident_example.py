@@ -1,45 +1,88 @@
-"""The C++ client of the docs: it compiles against cuda.h, and its `ask` speaks the protocol to a played device."""
+"""The C++ client of the docs, compiled against cuda.h and run against the stand-in driver."""
 
 import ctypes
+import json
 import shutil
 import subprocess
-import threading
+import time
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
-from gpu_chains import chain, features
-from stand_in_driver import STOP, PlayedKernel
+from stand_in_driver import STOP, words_at
+from tiered_models import TieredModel, stand_in_resident
 
-from sparsegate.engines import reference
+from sparsegate.engines import targets
+from sparsegate.engines.cuda import driver, session
+from sparsegate.engines.engine import Options
 
-WRAPPER = """
+CLIENT = """
 #include "resident.hpp"
-using sparsegate::Word;
-extern "C" int ask(Word* inbox, Word* outbox, float* in, float* out, int request) {
-    return sparsegate::ask(inbox, outbox, request, {in, 6}, {out, 3});
+static std::unique_ptr<sparsegate::Resident> engine;
+extern "C" void client_open(const char* cubin, const std::byte* weights, int size) {
+    engine.reset(new sparsegate::Resident(%s, cubin, {weights, std::size_t(size)}, %s));
 }
+extern "C" const char* client_run(const float* in, int inputs, float* out) {
+    static std::string error;
+    try { (*engine)({in, std::size_t(inputs)}, {out, 3}); return nullptr; }
+    catch (const std::exception& caught) { return (error = caught.what()).c_str(); }
+}
+extern "C" int client_count(int tier) { return engine->tier_count(tier); }
+extern "C" void client_close() { engine.reset(); }
 """
 
 
-@pytest.mark.slow
+def braces(value):
+    return "{" + ", ".join(map(braces, value)) + "}" if isinstance(value, list | tuple) else json.dumps(value)
+
+
+def stand_in_libcuda():
+    """C functions that jump to the stand-in's. All their parameters are integers or pointers."""
+    for name, kinds in driver.SIGNATURES.items():
+        address = ctypes.cast(getattr(driver._library(), name), ctypes.c_void_p).value
+        names = [f"a{place}" for place in range(len(kinds))]
+        parameters = ", ".join(f"long {one}" for one in names)
+        yield f'extern "C" int {name}({parameters}) {{ return ((int (*)({parameters})){address})({", ".join(names)}); }}'
+
+
 @pytest.mark.skipif(not (find_spec("triton") and shutil.which("g++")), reason="needs Triton's cuda.h and g++")
-def test_the_client_gets_each_answer_and_notices_the_kernel_leave(tmp_path):
-    includes = [
-        Path(find_spec("triton").origin).parent / "backends/nvidia/include",
-        Path(__file__).parents[2] / "docs/examples",
-    ]
-    flags = ["-std=c++20", "-O2", "-Wall", "-Werror", "-shared", "-fPIC", *(f"-I{folder}" for folder in includes)]
-    subprocess.run(["g++", *flags, "-x", "c++", "-", "-o", tmp_path / "client.so"], input=WRAPPER.encode(), check=True)
-    client, layers = ctypes.CDLL(str(tmp_path / "client.so")), chain(tmp_path, [6, 8, 3])
-    inbox, outbox, out = np.zeros(6, np.int64), np.zeros(4, np.int64), np.zeros(3, np.float32)
-    parameters = [inbox.ctypes.data, outbox.ctypes.data, 0, 0, 100_000]
-    device = threading.Thread(target=PlayedKernel(layers), args=(0, parameters), daemon=True)
-    device.start()
-    for request, row in enumerate(features(20, 6), 1):
-        assert client.ask(inbox.ctypes, outbox.ctypes, row.ctypes, out.ctypes, request)
-        assert np.array_equal(out, reference.run_chain(layers, row[None])[0])
-    inbox[0] = STOP << 32
-    device.join()
-    assert not client.ask(inbox.ctypes, outbox.ctypes, row.ctypes, out.ctypes, 21)
+@pytest.mark.parametrize(
+    "options", [Options(window=3), pytest.param(Options(window=3, features_first=True), marks=pytest.mark.slow)]
+)
+def test_the_client_serves_every_tier_and_outlives_its_kernel(monkeypatch, tmp_path, options):
+    card, model, folder = stand_in_resident(monkeypatch), TieredModel(tmp_path, (1.0, 2.5), options), tmp_path / "built"
+    folder.mkdir()
+    targets.build("resident", model.spec, folder)
+    launch, proven = json.loads((folder / "engine.json").read_text())["launch"], model.spec.tiers[0].proven_range
+    fields = proven.low, proven.high, proven.center, proven.inverse_scale, proven.radius, options.features_first
+    (tmp_path / "client.cpp").write_text(CLIENT % (braces([*launch.values()]), braces(fields)))
+    (tmp_path / "cuda.cpp").write_text("\n".join(stand_in_libcuda()))
+    cuda_h, later = Path(find_spec("triton").origin).parent / "backends/nvidia/include", folder / "second"
+    includes = [f"-I{path}" for path in (cuda_h, Path(__file__).parents[2] / "docs/examples", later)]
+    flags = ["-std=c++20", "-Wall", "-Werror", "-shared", "-fPIC", *includes, f"-L{later}", f"-Wl,-rpath,{later}"]
+    subprocess.run(["g++", *flags, "client.cpp", "cuda.cpp", "-lmodel", "-o", "client.so"], cwd=tmp_path, check=True)
+    client, weights = ctypes.CDLL(str(tmp_path / "client.so")), (folder / "weights.bin").read_bytes()
+    client.client_run.restype = ctypes.c_char_p
+
+    def answer(sample):
+        shared = sample.ravel().copy()  # the outputs are written over the features
+        error = client.client_run(shared.ctypes, shared.size, shared.ctypes)
+        return error.decode() if error else shared[:3]
+
+    x = model.samples(40)
+    with session.current():
+        client.client_open((folder / "kernel.cubin").read_bytes(), weights, len(weights))
+        model.assert_answers(np.array([answer(sample) for sample in x]), x)
+        assert [client.client_count(tier) for tier in range(3)] == [*model.counts(x).values()]
+        assert min(model.counts(x).values()) > 0
+        words_at(card.last_parameters[0], 1)[0] = STOP << 32
+        while card.running():
+            time.sleep(0.001)
+        model.assert_answers(np.array([answer(sample) for sample in x]), x)
+        assert card.launches == 2
+        assert "not finite" in answer(x[0] * np.nan)
+        assert "overflow" in answer(np.sign(model.weights(-1)[0]) * np.float32(3e38))
+        assert "sizes" in answer(x[0, :1])
+        client.client_close()
+    assert not card.faults

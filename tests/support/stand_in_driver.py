@@ -111,7 +111,7 @@ class Driver:
             threading.Thread(target=self.kernels[function], args=(block, parameters), daemon=True)
             for block in range(blocks)
         ]
-        self.launches += 1
+        self.launches, self.last_parameters = self.launches + 1, parameters
         for thread in self._threads[stream]:
             thread.start()
 
