@@ -6,6 +6,8 @@ import math
 import os
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -20,10 +22,10 @@ from sparsegate.engines.engine import Floats, LayerRun, Options, non_finite
 from sparsegate.engines.errors import BadRelease, HostLacks, Unsupported
 from sparsegate.engines.onnx_calls import Calls, Run
 from sparsegate.engines.signature import read, signature_of
-from sparsegate.engines.tiered import TieredEngine
+from sparsegate.engines.tiered import TieredEngine, quick_test
+from sparsegate.engines.tiers import ProvenRange
 
 SERVES_DENSE = True
-FLOAT32 = np.dtype(np.float32)
 FILE = "engine.json"
 FORMAT_VERSION = 1
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -80,12 +82,11 @@ class OnnxRuntime(TieredEngine):
 
     def __call__(self, features: Floats, out: Floats | None = None) -> Floats:
         # The general route takes twice as long as a small model, so plain arrays that make one piece go round it.
-        plain = features.__class__ is np.ndarray and features.dtype is FLOAT32
-        run = plain and (self._calls.bound.get(features.shape) or self._in_one_piece(features))
-        if not (run and self._surely_own(features)):
+        run = self._surely_own(features) and (self._calls.bound.get(features.shape) or self._in_one_piece(features))
+        if not run:
             return super().__call__(features, out)
         result = run(features)
-        if 0 in np.isfinite(result).tobytes():  # a third of the time of `all`
+        if not self._finite(result):
             raise non_finite(features)
         if out is None:
             out = result.copy()
@@ -94,8 +95,12 @@ class OnnxRuntime(TieredEngine):
         self.count(len(out))
         return out
 
+    @cached_property
+    def _finite(self) -> Callable[[Floats], bool]:
+        return quick_test(ProvenRange.of_finite_rows(self.outputs), Options(), (self.outputs,))
+
     def _in_one_piece(self, features: Floats) -> Run | None:
-        fits = self.provider == CPU and features.shape[1:] == self.input_shape and 0 < len(features) <= self._piece
+        fits = self.provider == CPU and 0 < len(features) <= self._piece
         return self._calls.of(len(features)) if fits else None
 
     def run(self, features: Floats, out: Floats) -> None:

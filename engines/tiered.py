@@ -3,8 +3,10 @@
 import threading
 from abc import abstractmethod
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -31,13 +33,16 @@ class TieredEngine(Engine):
     def hand_over_to(self, later_tiers: Engine, proven_range: ProvenRange) -> None:
         """From now on `later_tiers` answers the samples beyond `proven_range`, and is closed with this engine."""
         self._later_tiers, self.proven_range = later_tiers, proven_range
+        vars(self).pop("_surely_own", None)
 
     def __call__(self, features: Floats, out: Floats | None = None) -> Floats:
         features, out = self.checked(features, out)
         if self._surely_own(features):
             self._answer(features, out)
-        elif self._later_tiers is None or self.proven_range is None or not np.isfinite(features).all():
+        elif not np.isfinite(features).all():
             raise non_finite(features)
+        elif self._later_tiers is None or self.proven_range is None:
+            self._answer(features, out)
         else:
             inside = self.proven_range.contains(rows_of(features, self.options)).all(1)
             if not inside.all():
@@ -47,10 +52,10 @@ class TieredEngine(Engine):
             out[inside] = own
         return out
 
-    def _surely_own(self, features: Floats) -> bool:
-        if self.proven_range is None:
-            return 0 not in np.isfinite(features).tobytes()
-        return bool(self.proven_range.contains(rows_of(features, self.options)).all())
+    @cached_property
+    def _surely_own(self) -> Callable[[Floats], bool]:
+        proven = self.proven_range or ProvenRange.of_finite_rows(self.row_features)
+        return quick_test(proven, self.options, self.input_shape)
 
     def _answer(self, features: Floats, out: Floats) -> None:
         if len(features):
@@ -82,6 +87,15 @@ class TieredEngine(Engine):
 
     def free(self) -> None:
         """Free what this engine's own model holds. Calling it twice is harmless."""
+
+
+def quick_test(proven: ProvenRange, options: Options, shape: tuple[int, ...]) -> Callable[[Floats], bool]:
+    """Whether a batch is contiguous float32 of `shape`, finite and surely inside. Only a yes is certain."""
+    if cpu.unavailable():
+        return lambda features: False
+    from sparsegate.engines.cpu.range_test import range_test  # loads LLVM
+
+    return range_test(proven, options, shape)
 
 
 class Backend(Protocol):

@@ -37,13 +37,16 @@ def braces(value):
     return "{" + ", ".join(map(braces, value)) + "}" if isinstance(value, list | tuple) else json.dumps(value)
 
 
-def stand_in_libcuda():
-    """C functions that jump to the stand-in's. All their parameters are integers or pointers."""
-    for name, kinds in driver.SIGNATURES.items():
-        address = ctypes.cast(getattr(driver._library(), name), ctypes.c_void_p).value
-        names = [f"a{place}" for place in range(len(kinds))]
-        parameters = ", ".join(f"long {one}" for one in names)
-        yield f'extern "C" int {name}({parameters}) {{ return ((int (*)({parameters})){address})({", ".join(names)}); }}'
+def jumps(library, names):
+    """C functions that jump into a loaded library. All parameters and results are integers or pointers.
+
+    Linking by name would take whichever libmodel.so this process loaded first.
+    """
+    arguments = [f"a{place}" for place in range(max(map(len, driver.SIGNATURES.values())))]
+    parameters = ", ".join(f"long {argument}" for argument in arguments)
+    for name in names:
+        function = f"((long (*)({parameters})){ctypes.cast(getattr(library, name), ctypes.c_void_p).value})"
+        yield f'extern "C" long {name}({parameters}) {{ return {function}({", ".join(arguments)}); }}\n'
 
 
 @pytest.mark.skipif(not (find_spec("triton") and shutil.which("g++")), reason="needs Triton's cuda.h and g++")
@@ -57,11 +60,13 @@ def test_the_client_serves_every_tier_and_outlives_its_kernel(monkeypatch, tmp_p
     launch, proven = json.loads((folder / "engine.json").read_text())["launch"], model.spec.tiers[0].proven_range
     fields = proven.low, proven.high, proven.center, proven.inverse_scale, proven.radius, options.features_first
     (tmp_path / "client.cpp").write_text(CLIENT % (braces([*launch.values()]), braces(fields)))
-    (tmp_path / "cuda.cpp").write_text("\n".join(stand_in_libcuda()))
     cuda_h, later = Path(find_spec("triton").origin).parent / "backends/nvidia/include", folder / "second"
+    used = [f"model_{name}" for name in ("open", "close", "run", "window", "features", "outputs", "tier_count")]
+    libraries = [*jumps(driver._library(), driver.SIGNATURES), *jumps(ctypes.CDLL(str(later / "libmodel.so")), used)]
+    (tmp_path / "libraries.cpp").write_text("".join(libraries))
     includes = [f"-I{path}" for path in (cuda_h, Path(__file__).parents[2] / "docs/examples", later)]
-    flags = ["-std=c++20", "-Wall", "-Werror", "-shared", "-fPIC", *includes, f"-L{later}", f"-Wl,-rpath,{later}"]
-    subprocess.run(["g++", *flags, "client.cpp", "cuda.cpp", "-lmodel", "-o", "client.so"], cwd=tmp_path, check=True)
+    flags = ["-std=c++20", "-Wall", "-Werror", "-shared", "-fPIC", *includes]
+    subprocess.run(["g++", *flags, "client.cpp", "libraries.cpp", "-o", "client.so"], cwd=tmp_path, check=True)
     client, weights = ctypes.CDLL(str(tmp_path / "client.so")), (folder / "weights.bin").read_bytes()
     client.client_run.restype = ctypes.c_char_p
 

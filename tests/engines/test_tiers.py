@@ -178,6 +178,14 @@ def test_the_replay_notices_a_change_in_any_tier(serve, tmp_path, wrong):
     assert ("batch 1" if wrong == "main" else f"{wrong} tier") in probe.check(changed, tmp_path / "probe.npz")
 
 
+def test_tiers_need_no_native_code(serve, monkeypatch, tmp_path):
+    monkeypatch.setattr("sparsegate.engines.cpu.unavailable", lambda: "it needs Linux")
+    model = TieredModel(tmp_path, (1.5,))
+    engine, x = serve("onnxruntime", model), model.samples(20)
+    model.assert_answers(np.concatenate([engine(sample[None]) for sample in x]), x)
+    assert engine.tier_counts() == model.counts(x)
+
+
 def test_only_the_last_tier_has_no_range(tmp_path):
     for ranges in ([], [ball(1)], [None, None], [None, ball(1)]):
         with pytest.raises(ValueError, match="proven range"):

@@ -7,11 +7,12 @@ import weakref
 import numpy as np
 
 from sparsegate.engines.cuda import card
-from sparsegate.engines.engine import Floats, LayerRun, Options, non_finite
+from sparsegate.engines.engine import Engine, Floats, LayerRun, Options, non_finite
 from sparsegate.engines.errors import BadFeatures
 from sparsegate.engines.gpu.resident.launcher import Launcher
 from sparsegate.engines.gpu.resident.mailbox import DECLINED, DONE, GONE, NOT_FINITE
 from sparsegate.engines.tiered import TieredEngine
+from sparsegate.engines.tiers import ProvenRange
 
 
 class ResidentEngine(TieredEngine):
@@ -31,16 +32,19 @@ class ResidentEngine(TieredEngine):
         self._settled = False
         _open.add(self)
 
+    def hand_over_to(self, later_tiers: Engine, proven_range: ProvenRange) -> None:
+        super().hand_over_to(later_tiers, proven_range)
+        self._send_row = self.launcher.mailbox.sender(self.input_shape, most_rows=1, only=(proven_range, self.options))
+
     def __call__(self, features: Floats, out: Floats | None = None) -> Floats:
-        # A request takes a few microseconds, so native code checks a single row and makes the array for its answer.
+        # A request takes a few microseconds, so native code tests a single row and its answer, and makes the array.
+        # Whatever it declines or finds wrong takes the general route.
         with card.lock:
-            if self._settled and self.proven_range is None:
+            if self._settled:
                 self._settled = False
                 answer = self._send_row(features, out)
                 if answer.__class__ is not int:
                     self._settled = True
-                    if not np.isfinite(answer).all():
-                        raise non_finite(features)
                     self.count(len(answer))
                     return answer  # type: ignore[no-any-return]
                 if answer > DECLINED:
@@ -48,8 +52,6 @@ class ResidentEngine(TieredEngine):
                     answer = self._persist(features, out, answer)
                 self._settled = True
                 if answer == DONE and out is not None:
-                    if not np.isfinite(out).all():
-                        raise non_finite(features)
                     self.count(len(out))
                     return out
         return super().__call__(features, out)

@@ -102,4 +102,5 @@ def _exchange(state: Value, features: Value, out: Value, rows: Value) -> int:
                 received.value += 1
         state.at(8 * ANSWERED).store(request)
         state.at(8 * ROWS_DONE).store(row + 1)
+    return_if(not_finite(out, rows * outputs), Status.OVERFLOW.value)
     return DONE
