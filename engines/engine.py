@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, Self
@@ -58,7 +57,6 @@ class Engine(ABC):
     identity: str = ""  # the same for two engines only if they have the same models, ranges, features and rule
     tiers: tuple[Tier, ...] = ()
     rule: DecisionRule | None = None
-    _uncounted: Mapping[str, int] = {}
 
     @abstractmethod
     def __call__(self, features: Floats, out: Floats | None = None) -> Floats:
@@ -126,16 +124,12 @@ class Engine(ABC):
     def layers(self) -> list[LayerRun]:
         """Those of the first tier."""
 
-    def answered(self) -> dict[str, int]:
-        """How many samples each tier has ever answered. A back end overrides this, and not `tier_counts`."""
-        return {}
-
+    @abstractmethod
     def tier_counts(self) -> dict[str, int]:
-        """How many samples each tier has answered since the engine was loaded, through any path."""
-        return {tier: count - self._uncounted.get(tier, 0) for tier, count in self.answered().items()}
+        """How many samples each tier has answered, through any path, since the engine was loaded or they were reset."""
 
-    def reset_tier_counts(self) -> None:
-        self._uncounted = self.answered()
+    @abstractmethod
+    def reset_tier_counts(self) -> None: ...
 
     def path_sizes(self) -> tuple[int, ...]:
         """Batch sizes that between them reach every code path. The gate judges the engine at each."""

@@ -23,7 +23,6 @@ from sparsegate.engines.errors import BadRelease, HostLacks, Unsupported
 from sparsegate.engines.onnx_calls import Calls, Run
 from sparsegate.engines.signature import read, signature_of
 from sparsegate.engines.tiered import TieredEngine, quick_test
-from sparsegate.engines.tiers import ProvenRange
 
 SERVES_DENSE = True
 FILE = "engine.json"
@@ -97,7 +96,7 @@ class OnnxRuntime(TieredEngine):
 
     @cached_property
     def _finite(self) -> Callable[[Floats], bool]:
-        return quick_test(ProvenRange.of_finite_rows(self.outputs), Options(), (self.outputs,))
+        return quick_test(None, self.options, (self.outputs,))
 
     def _in_one_piece(self, features: Floats) -> Run | None:
         fits = self.provider == CPU and 0 < len(features) <= self._piece

@@ -54,8 +54,7 @@ class TieredEngine(Engine):
 
     @cached_property
     def _surely_own(self) -> Callable[[Floats], bool]:
-        proven = self.proven_range or ProvenRange.of_finite_rows(self.row_features)
-        return quick_test(proven, self.options, self.input_shape)
+        return quick_test(self.proven_range, self.options, self.input_shape)
 
     def _answer(self, features: Floats, out: Floats) -> None:
         if len(features):
@@ -72,9 +71,14 @@ class TieredEngine(Engine):
         """Note that this engine's own model has answered."""
         self._counts[threading.get_ident()] += samples
 
-    def answered(self) -> dict[str, int]:
+    def tier_counts(self) -> dict[str, int]:
         own = {self.tiers[0].name if self.tiers else MAIN: sum(self._counts.copy().values())}
-        return own | (self._later_tiers.answered() if self._later_tiers else {})
+        return own | (self._later_tiers.tier_counts() if self._later_tiers else {})
+
+    def reset_tier_counts(self) -> None:
+        self._counts = defaultdict(int)
+        if self._later_tiers:
+            self._later_tiers.reset_tier_counts()
 
     def stream(self) -> Stream:
         return WholeWindows(self, f"the {self.target} engine does not cache between windows")
@@ -89,7 +93,7 @@ class TieredEngine(Engine):
         """Free what this engine's own model holds. Calling it twice is harmless."""
 
 
-def quick_test(proven: ProvenRange, options: Options, shape: tuple[int, ...]) -> Callable[[Floats], bool]:
+def quick_test(proven: ProvenRange | None, options: Options, shape: tuple[int, ...]) -> Callable[[Floats], bool]:
     """Whether a batch is contiguous float32 of `shape`, finite and surely inside. Only a yes is certain."""
     if cpu.unavailable():
         return lambda features: False

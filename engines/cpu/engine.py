@@ -101,7 +101,7 @@ class CpuEngine(Engine):
     def layers(self) -> list[LayerRun]:
         return [LayerRun(**layer) for layer in self.description.layers[self.instruction_set]]
 
-    def answered(self) -> dict[str, int]:
+    def tier_counts(self) -> dict[str, int]:
         count = functools.partial(self.library.call, "model_tier_count", self.model.address)
         return {tier: count(number) for number, tier in enumerate(self.description.tiers)}
 

@@ -1,5 +1,6 @@
 """The `cpu` target's test of a proven range, for other targets. In NumPy it takes longer than a small model does."""
 
+import math
 from collections.abc import Callable
 
 from sparsegate.engines.cpu import isa, machine_code
@@ -30,8 +31,18 @@ def if_inside(proven: ProvenRange, options: Options, then: Function | None = Non
     return define(path, guarded, [POINTER] * 3 + [I64], "if_inside")
 
 
-def range_test(proven: ProvenRange, options: Options, input_shape: tuple[int, ...]) -> Callable[[Floats], bool]:
-    """Tells whether a batch is contiguous float32 of that shape, and all its samples are surely inside."""
-    function = if_inside(proven, options)
-    call = python_call(machine_code.loaded(function, python_entry()), function.name, 0, input_shape, outputs=0)
+def range_test(proven: ProvenRange | None, options: Options, shape: tuple[int, ...]) -> Callable[[Floats], bool]:
+    """Tells whether a batch is contiguous float32 of that shape, and surely inside or, with no range, finite."""
+    function = if_inside(proven, options) if proven else _if_finite()
+    call = python_call(machine_code.loaded(function, python_entry()), function.name, math.prod(shape), shape, outputs=0)
     return lambda features: call(features, None).__class__ is not int
+
+
+def _if_finite() -> Function:
+    """Its context is the count of floats in a sample, so all shapes share the code."""
+
+    def test(floats: Value, x: Value, _: Value, samples: Value) -> Index:
+        return_if(ranges.not_finite(x, samples * floats), Status.DECLINED.value)
+        return Status.DONE.value
+
+    return define(isa.available()[0], test, [I64, POINTER, POINTER, I64], "if_finite")

@@ -11,7 +11,7 @@ from sparsegate.exporter.cli.terminal import progress_bars, say
 from sparsegate.exporter.sweep.settings import RECIPES, SweepSettings
 
 
-class Step(StrEnum):
+class SweepStep(StrEnum):
     ALL = "all"
     TRIALS = "trials"
     TIMING = "timing"
@@ -27,7 +27,9 @@ def sweep(
     rounds: Annotated[int, Option(help="Rounds of pruning for the controls' tickets.")] = SweepSettings.rounds,
     target: Annotated[str | None, Option(help="The engine to judge and time. By default, the CPU's.")] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run the trials on this Ray cluster.")] = None,
-    step: Annotated[Step, Option(help="Only the trials, or only the timing of an earlier run's points.")] = Step.ALL,
+    step: Annotated[
+        SweepStep, Option(help="Only the trials, or only the timing of an earlier run's points.")
+    ] = SweepStep.ALL,
 ) -> None:
     """Measure sparsity against accuracy, PnL and latency, and answer three controls. Releases nothing."""
     settings = SweepSettings(tuple(recipe or RECIPES), seeds, rounds, target)
@@ -41,9 +43,9 @@ def sweep(
     with progress_bars() as progress:
         progress("Loading the model and the data", 0)
         job = Job.open(checkpoint, config, data)
-        if step != Step.TIMING:
+        if step != SweepStep.TIMING:
             found = run_sweep(job, out, settings, ray, progress)
-        if step != Step.TRIALS:
+        if step != SweepStep.TRIALS:
             found = time_sweep(job, out, progress, target)
     say(plain(found))
     say(f"\nThe table and the controls' intervals are in {out / 'sweep.md'}, and the plot is {out / 'sweep.png'}.")

@@ -79,6 +79,18 @@ def test_a_copied_release_loads_and_rejects_non_finite_input(project, tmp_path):
             engine(features)
 
 
+def test_every_target_serves_the_tiers_and_counts_from_its_load(project):
+    release = Release.open(project.out)
+    recorded, usual = np.load(release.folder / "probe.npz"), np.zeros((2, 32), "f")
+    for target in release.manifest.targets:
+        with release.engine(target) as engine:
+            assert f"{target}:dense tier" in recorded
+            assert engine.tier_counts() == {"main": 0, "dense": 0}
+            engine(np.vstack([usual, usual[:1] + 1e4]))
+            assert engine.tier_counts() == {"main": 2, "dense": 1}
+            assert (engine.feature_names, engine.identity) == (tuple(release.manifest.features), release.spec.identity)
+
+
 def republish(out, source):
     store = Store(out)
     with store.staging() as staged:
