@@ -32,7 +32,7 @@ def by_name(values: Any, names: Sequence[str]) -> NDArray[np.float32] | None:
         raise BadFeatures(f"features are read by name, and these occur more than once: {_listed(repeated)}")
     if labels == list(names) and hasattr(values, "to_numpy"):  # one step, where each column would cost microseconds
         return as_floats(values.to_numpy())
-    record = values._asdict() if isinstance(values, tuple) else values
+    record = dict(zip(labels, values, strict=True)) if isinstance(values, tuple) else values
     columns = [as_floats(record[name]) for name in names]
     if len({column.shape for column in columns}) > 1:
         raise BadFeatures("the features' columns differ in length")

@@ -49,7 +49,8 @@ class DeviceTiers(nn.Module):
         low, high, center, inverse_scale = self.bounds
         rows = features.reshape(len(features), *self._rows)
         squares = ((rows - center) * inverse_scale).square().sum(self._row_axis)
-        return (rows.clamp(low, high) == rows).flatten(1).all(1) & (squares <= self._most_squares).all(1)
+        inside: Tensor = (rows.clamp(low, high) == rows).flatten(1).all(1) & (squares <= self._most_squares).all(1)
+        return inside
 
     def _through_host(self, features: Tensor, places: Tensor) -> Tensor:
         samples = features[places].cpu().numpy()

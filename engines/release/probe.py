@@ -31,7 +31,7 @@ def replay(engine: Engine, inputs: Floats, large: bool) -> dict[str, Floats]:
         rows = LARGE_ROWS if options.window == 1 else LARGE_WINDOWS
         ways["large batch"] = engine(np.resize(inputs, (rows, *inputs.shape[1:])))
     for tier, samples in _reaching_each_tier(engine, inputs).items():
-        ways[f"{tier} tier"] = np.concatenate([engine(sample[None]) for sample in samples] + [engine(samples)])
+        ways[_way_of(tier)] = np.concatenate([engine(sample[None]) for sample in samples] + [engine(samples)])
     return ways
 
 
@@ -62,14 +62,26 @@ def save(path: Path, inputs: Floats, outputs: dict[str, dict[str, Floats]]) -> N
 def check(engine: Engine, path: Path) -> str | None:
     """How the engine differs from its record, or None."""
     with np.load(path) as recorded:
-        for way, outputs in replay(engine, recorded[INPUTS], large=engine.options.threads > 1).items():
-            if found := difference(outputs, recorded[f"{engine.target}:{way}"]):
+        inputs = recorded[INPUTS]
+        handed_over = answering_tier(engine.tiers, rows_of(inputs, engine.options)) > 0
+        # Outputs beyond the proven range can be so large that their spread would hide errors on usual samples.
+        usual = recorded[f"{engine.target}:{SINGLE}"][~handed_over | handed_over.all()].std()
+        later_tiers = {_way_of(tier.name) for tier in engine.tiers[1:]}
+        for way, outputs in replay(engine, inputs, large=engine.options.threads > 1).items():
+            expected = recorded[f"{engine.target}:{way}"]
+            far_out = np.resize(handed_over | (way in later_tiers), (len(expected), 1))
+            spread = np.maximum(usual, far_out * abs(expected).max(1, keepdims=True))
+            if found := difference(outputs, expected, spread):
                 return f"{found} ({way})"
     return None
 
 
-def difference(outputs: Floats, expected: Floats) -> str | None:
-    allowed = TOLERANCE * expected.std() + 4 * np.spacing(np.abs(expected))
+def _way_of(tier: str) -> str:
+    return f"{tier} tier"
+
+
+def difference(outputs: Floats, expected: Floats, spread: Floats | None = None) -> str | None:
+    allowed = TOLERANCE * (expected.std() if spread is None else spread) + 4 * np.spacing(np.abs(expected))
     error = np.abs(outputs - expected)
     wrong = ~(error <= allowed).all(1) | (outputs.argmax(1) != expected.argmax(1))
     if not wrong.any():

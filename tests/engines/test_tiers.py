@@ -178,6 +178,16 @@ def test_the_replay_notices_a_change_in_any_tier(serve, tmp_path, wrong):
     assert ("batch 1" if wrong == "main" else f"{wrong} tier") in probe.check(changed, tmp_path / "probe.npz")
 
 
+def test_large_outputs_beyond_the_range_do_not_loosen_the_replay(serve, tmp_path):
+    engine, x = serve("onnxruntime", TieredModel(tmp_path, (1.5,))), 0.2 * features(16, len(NAMES))
+    x[-1] *= 1e6
+    ways = probe.replay(engine, x, large=False)
+    for way, row, change, noticed in [("batched", -1, 1.0, False), ("batched", 3, 1e-3, True)]:
+        ways[way][row] += change
+        probe.save(tmp_path / "probe.npz", x, {"onnxruntime": ways})
+        assert bool(probe.check(engine, tmp_path / "probe.npz")) == noticed
+
+
 def test_tiers_need_no_native_code(serve, monkeypatch, tmp_path):
     monkeypatch.setattr("sparsegate.engines.cpu.unavailable", lambda: "it needs Linux")
     model = TieredModel(tmp_path, (1.5,))
