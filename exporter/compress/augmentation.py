@@ -33,7 +33,7 @@ class Augmenter:
         # Noise on the scale of a feature's whole range would bury a spread between two prices.
         pairs = np.linspace(0, max(len(regimes.kept) - 2, 0), min(len(regimes.kept), 1024)).astype(np.int64)
         now, then = (self._fetch(regimes.kept.take(places, mode="clip")) for places in (pairs, pairs + 1))
-        self._change = (then - now).square().mean(dim=0).sqrt()
+        self._change_and_range = torch.stack([(then - now).square().mean(dim=0).sqrt(), *now.aminmax(dim=0)])
         self._low, self._high = (_as_sample(row, samples) for row in (regimes.low, regimes.high))
         self._center, self._scale = (_as_sample(row, samples) for row in (regimes.center, regimes.scale))
         self._feature = _as_sample(np.arange(len(regimes.center), dtype=np.float32), samples).long()
@@ -76,10 +76,10 @@ class Augmenter:
         other, third = real[torch.randint(len(real), (2, count), generator=generator, device=device)]
         blend, shift, jitter = torch.rand(3, count, *[1] * (one.dim() - 1), generator=generator, device=device)
         noise = torch.randn(one.shape, generator=generator, device=device)
-        change, low, high = torch.stack([self._change, self._low, self._high]).to(device, non_blocking=True)
+        change, low, high = self._change_and_range.to(device, non_blocking=True)
         blended = one.lerp(other, BLEND * blend)
         moved: Tensor = blended + SHIFT * shift * (other - third) + JITTER * jitter * change * noise
-        return moved.clamp_(low, high)
+        return moved.clamp_(blended.minimum(low), blended.maximum(high))
 
     def _fetch(self, which: Rows) -> Tensor:
         return torch.from_numpy(self.samples[which])

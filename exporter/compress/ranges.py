@@ -14,7 +14,8 @@ from sparsegate.exporter.compress.rounding import LIMIT
 from sparsegate.exporter.models.observer import observe
 
 OUTWARD_SAMPLES = 1024
-FREE_NOISE = 0.6  # of the median channel's: a channel is widened until its rounding noise comes to this
+OUTWARD_COVER = 0.85  # of their peak: the rest would cost every usual row more than it saves on these
+FREE_NOISE = 0.5  # of the median channel's: a channel is widened until its rounding noise comes to this
 
 
 def input_peaks(
@@ -25,7 +26,9 @@ def input_peaks(
     count = min(count, OUTWARD_SAMPLES)
     outward = _peaks(model, layers, (augmenter.outward(min(size, count - n), random) for n in range(0, count, size)))
     # A sample that is made up may lie near a pole of the model.
-    return {name: peaks.maximum(outward[name].minimum(2 * peaks.max())) for name, peaks in real.items()}
+    return {
+        name: peaks.maximum((OUTWARD_COVER * outward[name]).minimum(2 * peaks.max())) for name, peaks in real.items()
+    }
 
 
 def input_steps(matrix: Tensor, peaks: Tensor, inputs: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from scipy.ndimage import maximum_filter1d
 
 from sparsegate.parity.data.market import Floats, Rows, Samples
 
-RARE_SHARE = 0.1  # of the draws
+RARE_SHARE = 0.08  # of the draws
 RECENCY = 3  # the last third of the rows gets 70% of the recent draws
 UNUSUAL = 4.0  # standard deviations of one feature
 FULL_STRATUM = 128  # rows: a smaller stratum gets fewer draws, so that none is learned by heart
@@ -34,9 +34,9 @@ class Regimes:
         kept = _window_sums(outlier, ends, window) == 0
 
         shell = np.log2(radius.clip(min=1).astype(np.float64) ** 2).astype(np.int64)  # each is √2 times wider
-        strata = shell, np.where(peak > UNUSUAL, direction + 1, 0), market.symbol[rows]
+        strata: list[NDArray[np.integer]] = [shell, np.where(peak > UNUSUAL, direction + 1, 0), market.symbol[rows]]
         weights = [_window_sums(_equal_shares(stratum) * ~outlier, ends, window) * kept for stratum in strata]
-        self._cumulative = sum(weight / weight.sum() for weight in weights).cumsum()
+        self._cumulative: NDArray[np.float64] = np.sum([weight / weight.sum() for weight in weights], 0).cumsum()
 
         self.kept: Rows = np.flatnonzero(kept)
         self._by_time = self.kept[np.argsort(market.times[samples.rows[kept]], kind="stable")]
@@ -55,7 +55,8 @@ class Regimes:
         return self._by_time.take(places.astype(np.int64), mode="clip")
 
     def rare(self, count: int, random: np.random.Generator) -> Rows:
-        return np.searchsorted(self._cumulative, random.random(count) * self._cumulative[-1], side="right")
+        places = random.uniform(0, float(self._cumulative[-1]), count)
+        return self._cumulative.searchsorted(places, side="right")
 
     def mixed(self, count: int, random: np.random.Generator, recent: bool = True) -> Rows:
         """Rare samples among usual ones, which are either `recent` or drawn evenly."""

@@ -49,7 +49,7 @@ def test_a_rare_regime_is_drawn_often_and_is_on_both_sides_of_the_hold_back(kind
     assert in_regime(held.samples.rows).sum() >= 5
     for recent in (True, False):
         drawn = rest.samples.rows[rest.regimes.mixed(20_000, np.random.default_rng(0), recent)]
-        assert 0.01 < in_regime(drawn).mean() < 0.2
+        assert 0.008 < in_regime(drawn).mean() < 0.2
 
 
 @pytest.mark.parametrize("kind", ["far out", "one feature"])
