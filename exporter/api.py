@@ -10,7 +10,6 @@ from torch import nn
 from sparsegate.exporter.config import parse_config
 from sparsegate.exporter.job import Job
 from sparsegate.exporter.models.baking import copy_of
-from sparsegate.exporter.models.outputs import standardise
 from sparsegate.exporter.pipeline import build as pipeline
 from sparsegate.exporter.pipeline.build import Result
 from sparsegate.exporter.progress import Progress, silent
@@ -30,6 +29,6 @@ def build(
 ) -> Result:
     """`config` has the sections of ckpt.toml, and `root` stands for its folder. `model` is left as it is."""
     settings = parse_config(config, "config")
-    dense = standardise(copy_of(model).cpu().float(), settings.model.input_shape, settings.model.output)
+    dense = copy_of(model).cpu().float()
     job = Job.of(settings, Path(root), dense, data if isinstance(data, DataFrame) else Path(data))
     return pipeline.build(job, Path(out), recipe, targets, replace=replace, progress=progress)

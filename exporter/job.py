@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import weakref
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Self
 
@@ -22,6 +22,7 @@ from sparsegate.exporter.config import Config, read_config
 from sparsegate.exporter.export.to_onnx import export_onnx
 from sparsegate.exporter.hashes import rows_sha256, weights_sha256
 from sparsegate.exporter.models.load import load_model
+from sparsegate.exporter.models.outputs import EXAMPLES, standardise
 from sparsegate.exporter.progress import Progress, silent
 from sparsegate.exporter.user_sources import Sources, sources
 from sparsegate.parity.data.market import Floats, Market, Rows, Samples
@@ -57,19 +58,22 @@ class Job:
             raise BadInput(f"{checkpoint}: no such checkpoint file")
         config = config or checkpoint.with_suffix(".toml")
         settings, root = read_config(config), config.parent
-        dense = load_model(checkpoint, settings.model, root)
-        return cls(settings, root, dense, read_market(settings.data, root, data), checkpoint)
+        market = cache(lambda: read_market(settings.data, root, data))
+        dense = load_model(checkpoint, settings.model, root, lambda: _every_sample(settings, market()))
+        return cls(settings, root, dense, market(), checkpoint)
 
     @classmethod
     def of(cls, config: Config, root: Path, dense: nn.Module, data: DataFrame | Path | None) -> Self:
-        return cls(config, root, dense, read_market(config.data, root, data))
+        market = read_market(config.data, root, data)
+        examples = _every_sample(config, market).spread(EXAMPLES)
+        return cls(config, root, standardise(dense, config.model.input_shape, config.model.output, examples), market)
 
     def __post_init__(self) -> None:
         config, data = self.config, self.config.data
         preflight.check_simulated(config, self.market)
         self.split = split(self.market, data.window, data.horizon, data.trained_until)
         self.rules = Rules(config.decision, config.costs, config.labels, config.gate, self.root, data.horizon)
-        samples = self.samples(complete_rows(self.market, data.window))
+        samples = _every_sample(config, self.market)
         sizes = tuple(sorted({*Options().batch_sizes, config.build.optimize_for.batch}))
         self.options = Options(sizes, data.window, samples.features_first)
         found = preflight.check(config, self.rules, self.run_dense, samples, self.split)
@@ -117,7 +121,9 @@ class Job:
         if compress.initial_weights is None:
             return None
         model = self.config.model.model_copy(update={"key": compress.initial_key})
-        return load_model(self.root / compress.initial_weights, model, self.root)
+        return load_model(
+            self.root / compress.initial_weights, model, self.root, lambda: self.samples(self.split.calibration)
+        )
 
     def samples(self, rows: Rows) -> Samples:
         return samples_of(self.market, rows, self.config.data, self.config.model.input_shape)
@@ -133,3 +139,7 @@ class Job:
             on_progress = partial(progress, f"Running the dense model on {len(rows):,} rows")
             self._dense_outputs[key] = run_batched(self.run_dense, self.samples(rows), DENSE_BATCH, on_progress)
         return self._dense_outputs[key]
+
+
+def _every_sample(config: Config, market: Market) -> Samples:
+    return samples_of(market, complete_rows(market, config.data.window), config.data, config.model.input_shape)

@@ -58,9 +58,9 @@ def _model(model: ModelSketch, shape: list[int] | None, checkpoint: Path, root: 
         for file, name, arguments in found[:10]:
             yield from _comment(f"Found: {_toml(f'{_relative(file, root)}:{name}')}, which takes ({arguments})")
         yield from _key("class", MARK)
-        for key, arguments in model.arguments.items():
+        for key, recorded in model.arguments.items():
             about = f"{checkpoint.name} records these under '{key}'. Keep those that the class takes."
-            yield from _key("args", arguments, about, optional=True)
+            yield from _key("args", recorded, about, optional=True)
         yield from _key("args", {}, "The class's keyword arguments, as in { hidden_dim = 256 }.")
     if model.choices:
         yield from _key("key", MARK, f"Which weights trade: {', '.join(map(_toml, model.choices))}.")

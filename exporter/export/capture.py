@@ -37,8 +37,10 @@ def without_value_checks() -> Iterator[None]:
 
 
 def capture(model: nn.Module, example: Tensor, rehearsal: Rehearsal) -> ExportedProgram:
+    free: Any = torch.export.ShapesCollection()  # by tensor, so that forward may be written as `*inputs`
+    free[example] = {0: torch.export.Dim.AUTO}
     with _symbolic_len(model), _Rewriter(rehearsal).around_forward(model):
-        program = torch.export.export(model, (example,), dynamic_shapes=({0: torch.export.Dim.AUTO},), strict=False)
+        program = torch.export.export(model, (example,), dynamic_shapes=free, strict=False)
     features = next(node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs)
     shapes = features.meta["val"].fake_mode.shape_env
     batch = features.meta["val"].shape[0]

@@ -1,6 +1,7 @@
 """Build the dense model that the config names, and load its weights strictly."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -10,9 +11,10 @@ from sparsegate.exporter.models.archive import is_archive, read_archive
 from sparsegate.exporter.models.arguments import with_attributes
 from sparsegate.exporter.models.blame import explain
 from sparsegate.exporter.models.checkpoint import COUNTERS, Weights, only_set, read_weight_sets, without_wrappers
-from sparsegate.exporter.models.outputs import standardise
+from sparsegate.exporter.models.outputs import EXAMPLES, standardise
 from sparsegate.exporter.models.program import Program
 from sparsegate.exporter.models.settings import ModelSettings
+from sparsegate.parity.data.market import Samples
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.user_code import load_callable
 
@@ -20,8 +22,13 @@ FREE_BATCH = " An archive needs a free batch size: export it with dynamic_shapes
 TRAINING = re.compile(r"\w*(loss|criterion|metric)", re.IGNORECASE)  # what a training wrapper keeps beside its model
 
 
-def load_model(checkpoint: Path, settings: ModelSettings, root: Path) -> nn.Module:
-    """The fp32 model on the CPU, in eval mode, returning (batch, outputs)."""
+def load_model(
+    checkpoint: Path, settings: ModelSettings, root: Path, samples: Callable[[], Samples] | None = None
+) -> nn.Module:
+    """The fp32 model on the CPU, in eval mode, returning (batch, outputs).
+
+    It is tried on a few real `samples`. They are asked for last, because market data can take minutes to read.
+    """
     if settings.class_ is not None:
         sets = read_weight_sets(checkpoint, settings.key and settings.key.partition(":")[0])
         model = _construct(settings.class_, settings, root)
@@ -34,8 +41,9 @@ def load_model(checkpoint: Path, settings: ModelSettings, root: Path) -> nn.Modu
             f"{checkpoint} holds only weights. Name their class in the config: [model] class = 'file.py:Name'"
         )
     _check_values(checkpoint, model)
+    examples = samples().spread(EXAMPLES) if samples else None
     try:
-        return standardise(model, settings.input_shape, settings.output)
+        return standardise(model, settings.input_shape, settings.output, examples)
     except BadInput as error:
         did_not_run = isinstance(model, Program) and error.__cause__ is not None
         raise BadInput(f"{checkpoint}: {error}{FREE_BATCH if did_not_run else ''}") from error

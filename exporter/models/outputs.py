@@ -1,36 +1,49 @@
 """Give every model one calling convention: (batch, *input_shape) in, (batch, outputs) out."""
 
-from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from sparsegate.exporter.models.baking import bake_weights
+from sparsegate.exporter.models.adapter import give_a_table, items_of, run_in_float32
+from sparsegate.exporter.models.baking import bake_weights, copy_of
 from sparsegate.exporter.models.blame import explain
+from sparsegate.exporter.models.observer import tensors_in
 from sparsegate.exporter.models.state import refuse_kept_state, refuse_required_state, refuse_returned_state
+from sparsegate.parity.data.market import Floats
 from sparsegate.parity.errors import BadInput
 
 PROBE_ROWS = 5
+EXAMPLES = 2 * PROBE_ROWS
+TOLERANCE = 1e-3  # of the largest output
 
 
-def standardise(model: nn.Module, input_shape: tuple[int, ...], output: int | str | None = None) -> nn.Module:
-    """Put `model` in eval mode and check that it is a function of each sample. It keeps its class."""
-    name = type(model).__name__
-    probe = torch.randn(PROBE_ROWS, *input_shape, generator=torch.Generator().manual_seed(0))
+def standardise(
+    model: nn.Module, input_shape: tuple[int, ...], output: int | str | None = None, examples: Floats | None = None
+) -> nn.Module:
+    """Put `model` in eval mode and check that it is a function of each sample. It keeps its class.
+
+    Give real `examples`: random ones are no valid input to a logarithm or an embedding.
+    """
+    name, rows = type(model).__name__, torch.randn(EXAMPLES, *input_shape, generator=torch.Generator().manual_seed(0))
+    if examples is not None and len(examples):
+        rows = torch.tensor(examples)[torch.arange(EXAMPLES) % len(examples)]
+    probe, others = rows.split(PROBE_ROWS)
     bake_weights(model.eval())
     refuse_required_state(model)
-    refuse_kept_state(model, partial(_call, model), probe)
+    _narrow_float64(model, probe)
+    refuse_kept_state(model, partial(_call, model), probe, others)
     raw = _call(model, probe)
     if not (_is_table(raw, PROBE_ROWS) and _takes_one_row(model, probe)):
         _check_choice(name, raw, output)
         refuse_returned_state(model, probe, raw, output)
-        vars(model).update(sparsegate_output=output, forward=partial(_forward_as_table, model))
+        give_a_table(model, output)
     first, again, others_changed, alone = (
-        cast(Tensor, _call(model, batch)) for batch in (probe, probe, torch.cat([probe[-1:], -probe[:2]]), probe[-1:])
+        cast(Tensor, _call(model, batch)) for batch in (probe, probe, torch.cat([probe[-1:], others[:2]]), probe[-1:])
     )
-    tolerance = 1e-3 * float(first.nan_to_num(0, 0, 0).abs().max())
+    tolerance = _tolerance(first)
     if not torch.allclose(first, again, atol=tolerance, equal_nan=True):
         raise BadInput(
             f"{name} gives different outputs for the same input in eval mode, so nothing can be compared with it. "
@@ -45,14 +58,30 @@ def standardise(model: nn.Module, input_shape: tuple[int, ...], output: int | st
     return model
 
 
-def _forward_as_table(model: nn.Module, features: Tensor) -> Tensor:
-    if not torch.compiler.is_exporting() and features.shape[0] == 1:
-        # squeeze() would take the batch axis of a lone sample for one of its own.
-        return _forward_as_table(model, torch.cat([features, features]))[:1]
-    outputs = type(model).forward(model, features)
-    outputs = outputs if isinstance(outputs, Tensor) else outputs[vars(model)["sparsegate_output"]]
-    table: Tensor = outputs.unsqueeze(1) if outputs.dim() == 1 else outputs.flatten(1)
-    return table
+def _narrow_float64(model: nn.Module, probe: Tensor) -> None:
+    """A forward that casts to float64 fails on float32 weights, or returns float64. Engines compute in float32."""
+    with suppress(BadInput):
+        if all(tensor.dtype != torch.float64 for tensor in _tensors(_call(copy_of(model), probe))):
+            return
+    try:
+        precise = _tensors(_call(copy_of(model).double(), probe))
+    except BadInput:
+        precise = []
+    run_in_float32(model)
+    for wanted, found in zip(precise, _tensors(_call(model, probe)), strict=False):
+        if not torch.allclose(found.double(), wanted.double(), atol=_tolerance(wanted), equal_nan=True):
+            raise BadInput(
+                f"{type(model).__name__} gives other outputs in float32 than in float64, and engines compute in "
+                "float32. Move the step that needs the precision, such as centring raw prices, into the features."
+            )
+
+
+def _tensors(returned: object) -> list[Tensor]:
+    return tensors_in(items_of(returned) or returned)
+
+
+def _tolerance(outputs: Tensor) -> float:
+    return TOLERANCE * float(outputs.nan_to_num(0, 0, 0).abs().max())
 
 
 def _call(model: nn.Module, probe: Tensor) -> object:
@@ -79,8 +108,7 @@ def _takes_one_row(model: nn.Module, probe: Tensor) -> bool:
 
 
 def _check_choice(name: str, raw: object, output: int | str | None) -> None:
-    if isinstance(raw, tuple | list | Mapping):
-        items = dict(raw) if isinstance(raw, Mapping) else dict(enumerate(raw))
+    if items := items_of(raw):
         if output not in items:
             choices = ", ".join(map(repr, items))
             raise BadInput(f"{name} returns several items. Set [model] output to the one that trades: {choices}")

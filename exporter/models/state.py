@@ -3,13 +3,14 @@
 import inspect
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from sparsegate.exporter.models.adapter import items_of
 from sparsegate.parity.errors import BadInput
 
 # Attention weights can have the shape of a mask, and an embedding that of a target.
@@ -26,16 +27,16 @@ def refuse_required_state(model: nn.Module) -> None:
         )
 
 
-def refuse_kept_state(model: nn.Module, call: Callable[[Tensor], object], probe: Tensor) -> None:
+def refuse_kept_state(model: nn.Module, call: Callable[[Tensor], object], probe: Tensor, others: Tensor) -> None:
     """Only the outputs can show it: an attribute that changes may be a cache."""
 
     def seeded(features: Tensor) -> object:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            return call(features)
+            return items_of(returned := call(features)) or returned
 
     first, before = _copied(seeded(probe)), _attributes(model)
-    seeded(1 - probe)
+    seeded(others)
     after = _attributes(model)
     if _differ(first, seeded(probe), ROUNDING):
         changed = [f", in '{name}'" for name, value in after.items() if _differ(before.get(name), value, 0)]
@@ -47,14 +48,13 @@ def refuse_kept_state(model: nn.Module, call: Callable[[Tensor], object], probe:
 
 def refuse_returned_state(model: nn.Module, probe: Tensor, returned: Any, output: int | str | None) -> None:
     """A state is an item that `forward` takes back, and that then changes the served output."""
-    if not isinstance(returned, tuple | list | Mapping):
+    if not (items := items_of(returned)):
         return
-    items = dict(returned) if isinstance(returned, Mapping) else dict(enumerate(returned))
     served = _copied(items.pop(output))
     for arguments in _ways_back(model, items):
         try:
             with torch.no_grad():
-                again = model(probe.clone(), **arguments)[output]
+                again = items_of(model(probe.clone(), **arguments))[output]
         except Exception:
             continue  # that parameter does not take that item
         if _differ(served, again, FORGOTTEN):

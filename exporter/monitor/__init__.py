@@ -84,7 +84,7 @@ def monitor_release(
     served = Served(manifest.spec(release.folder), manifest.outputs)
     outputs = cache(lambda: run_batched(served, samples, BATCH))
     add_tier_shares(report, samples, served.tiers_of(samples), served.names, DENSE)
-    if dense := _dense(checkpoint, built, root) if checkpoint else served.dense:
+    if dense := _dense(checkpoint, built, root, samples) if checkpoint else served.dense:
         add_audit(report, samples, outputs(), run_batched(dense, samples, BATCH), rules)
     else:
         report.notes.append("This release holds no dense model. Pass --model to measure agreement with it.")
@@ -114,10 +114,10 @@ def _users_config(
     return given, config.parent
 
 
-def _dense(checkpoint: Path, built: Config, root: Path) -> Model:
+def _dense(checkpoint: Path, built: Config, root: Path, samples: Samples) -> Model:
     import torch
 
     from sparsegate.exporter.models.load import load_model
 
-    model = load_model(checkpoint, built.model, root).requires_grad_(False)
+    model = load_model(checkpoint, built.model, root, lambda: samples).requires_grad_(False)
     return lambda inputs: model(torch.from_numpy(inputs)).numpy()

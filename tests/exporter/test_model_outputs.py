@@ -32,7 +32,12 @@ def test_a_copy_runs_its_own_weights_and_still_gives_a_table(clone):
 
 @pytest.mark.parametrize(
     ("function", "output"),
-    [(lambda self, x: (x, self.head(x)), 1), (lambda self, x: {"logits": self.head(x)}, "logits")],
+    [
+        (lambda self, x: (x, self.head(x)), 1),
+        (lambda self, x: {"logits": self.head(x)}, "logits"),
+        (lambda self, x: torch.distributions.Normal(self.head(x), 1), "mean"),
+        (lambda self, x: (torch.distributions.Bernoulli(logits=self.head(x)), x), "0.logits"),
+    ],
 )
 def test_the_user_chooses_among_several_outputs(function, output):
     model, x = Forward(function, head=nn.Linear(4, 3)), torch.randn(2, 4)
@@ -55,6 +60,25 @@ def test_the_user_chooses_among_several_outputs(function, output):
 def test_a_model_that_cannot_be_served_says_why(function, message):
     with pytest.raises(BadInput, match=message):
         standardise(Forward(function, head=nn.Linear(4, 3)), (4,))
+
+
+def test_real_examples_show_what_random_ones_hide():
+    examples = torch.arange(1.0, 13).view(3, 4).numpy()
+    noisy = Forward(lambda self, x: functional.dropout(self.head(x.log())), head=nn.Linear(4, 3))
+    with pytest.raises(BadInput, match=r"training=self\.training"):
+        standardise(noisy, (4,), examples=examples)
+    looks_up = Forward(lambda self, x: self.table(x[:, 0].long()), table=nn.Embedding(10, 3))
+    assert torch.equal(standardise(looks_up, (4,), examples=examples)(torch.ones(1, 4))[0], looks_up.table.weight[1])
+
+
+def test_a_model_that_needs_float64_is_refused():
+    def deviation(self, x):
+        x = x.double()
+        return self.head(x * x - x.mean(dim=1, keepdim=True) ** 2 - 2 * 5000 * (x - x.mean(dim=1, keepdim=True)))
+
+    prices = 5000 + torch.randn(10, 4, generator=torch.Generator().manual_seed(0)).numpy()
+    with pytest.raises(BadInput, match="other outputs in float32 than in float64"):
+        standardise(Forward(deviation, head=nn.Linear(4, 3)), (4,), examples=prices)
 
 
 def test_baking_a_copy_leaves_the_original_alone():

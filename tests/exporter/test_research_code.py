@@ -122,3 +122,10 @@ def test_a_live_module_with_a_computed_weight_is_copied_and_stored(hook, tmp_pat
     for instance in (dense, live):
         torch.testing.assert_close(load_compressed(tmp_path / "model", instance)[0](x), expected)
     assert list(live.state_dict()) == names
+
+
+def test_a_distribution_is_exported_by_its_probabilities(tmp_path):
+    policy = model_of(lambda self, x: torch.distributions.Categorical(logits=self.head(self.first(x))))
+    expected = policy(torch.from_numpy(X)).probs.detach()
+    export_onnx(standardise(policy, SHAPE, "probs"), X, tmp_path / "model.onnx")
+    np.testing.assert_allclose(reference.run(lower(tmp_path / "model.onnx"), X), expected, atol=1e-5)

@@ -126,5 +126,5 @@ FORWARDS = [
     *(writes_through_a_mask, rewrites_what_a_mask_selects, picks_columns_by_a_fixed_mask),
     *(branches_on_weights, bounds_its_weights),
     *(replaces_a_parameter, keeps_its_attention, freezes_its_body, detaches_its_body, has_no_gradient),
-    makes_a_distribution,
+    *(makes_a_distribution, casts_to_double),
 ]
