@@ -19,7 +19,7 @@ from sparsegate.exporter.pipeline.cache import digest
 from sparsegate.exporter.pipeline.candidate import UNCOMPRESSED, Candidate
 from sparsegate.exporter.pipeline.evaluator import Evaluator, paths_of, time_calls
 from sparsegate.exporter.pipeline.targets import Targets
-from sparsegate.exporter.pipeline.tiers import envelope_of, recorded_samples, tier_records, within
+from sparsegate.exporter.pipeline.tiers import envelope_of, tier_records, to_replay, within
 from sparsegate.exporter.progress import Progress
 from sparsegate.exporter.user_sources import digests
 from sparsegate.parity.data.market import Floats, Rows
@@ -49,7 +49,8 @@ class Gate:
         self.proven = envelope_of(spec.tiers)
         self.tiers = tier_records(job, spec.tiers, self.evaluator.all_rows, split.gate)
         count = PROBE_ROWS if job.options.window == 1 else WINDOW_PROBE_ROWS
-        self.probe_inputs = recorded_samples(job, split.gate, self.evaluator.stress, spec.tiers, count)
+        self.probed = to_replay(job, split.gate, count)
+        self.probe_inputs = job.samples(split.gate)[self.probed]
         self.time_ranges = provenance.time_ranges(job.market, split) | candidate.metadata.time_ranges
         self.paths, self.audits, self.stress = list[PathResult](), list[PathResult](), list[StressRecord]()
         self.latency, self.notes = list[LatencyRecord](), list[str]()
@@ -115,15 +116,16 @@ class Gate:
         evaluator, samples, path = self.evaluator, self.job.samples(self.split.gate), "load"
         try:
             with load(target) as engine:
+                gated = {}
                 for path, run in paths_of(engine, engine.path_sizes()).items():
-                    outputs = run(samples, partial(self.progress, f"Gating {target}, {path}"))
+                    gated[path] = outputs = run(samples, partial(self.progress, f"Gating {target}, {path}"))
                     self.paths.append(PathResult(target=target, path=path, judgement=evaluator.judge(outputs)))
                 path = "audit"
                 self.audits += [*evaluator.audit(engine), *self._audit_main_tier(target, outputs)]
                 path = "stress"
                 self.stress += evaluator.stressed(engine, self.proven)
                 path = "replay"
-                self._record(engine)
+                self._record(engine, gated[probe.SINGLE][self.probed])
                 self.latency += self._time(target, engine, size)
         except Exception as error:
             if isinstance(error, HostLacks | BadRelease | MemoryError) or getattr(error, "errno", None):
@@ -140,14 +142,13 @@ class Gate:
         audit = Audit(job.market, gate[answered], job.dense_outputs(gate)[answered], job.rules)
         return [PathResult(target=target, path="gate rows of the main tier", judgement=audit.judge(outputs[answered]))]
 
-    def _record(self, engine: Engine) -> None:
+    def _record(self, engine: Engine, gated: Floats) -> None:
         target = engine.target
         self.engine_layers[target] = [asdict(layer) for layer in engine.layers()]
         if target == "cpu" and engine.options.window > 1 and (reason := engine.stream().reason):
             self.notes.append(f"engine.stream() recomputes whole windows: {reason}.")
         self.replays[target] = replayed = probe.replay(engine, self.probe_inputs, large=True)
-        again = probe.replay(engine, self.probe_inputs, large=False)
-        if found := probe.difference(again[probe.SINGLE], replayed[probe.SINGLE]):
+        if np.isfinite(gated).all() and (found := probe.difference(replayed[probe.SINGLE], gated)):
             self._fail(target, "replay", f"The engine does not repeat its own answers: {found}.")
 
     def _fail(self, target: str, path: str, reason: str) -> None:

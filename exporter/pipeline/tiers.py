@@ -9,14 +9,13 @@ from sparsegate.engines.spec import DecisionRule, EngineSpec
 from sparsegate.engines.tiers import DENSE, MAIN, ProvenRange, Tier
 from sparsegate.exporter.job import Job
 from sparsegate.exporter.pipeline.candidate import UNCOMPRESSED, Candidate
-from sparsegate.parity.data.market import Floats, Rows
+from sparsegate.parity.data.market import Rows
 from sparsegate.parity.data.splits import Split
 from sparsegate.parity.gate.envelope import Envelope
 from sparsegate.parity.gate.stress import Stress
 from sparsegate.parity.records import TierRecord
 
-SELF_TEST_ROWS, SELF_TEST_WINDOWS = 32, 8
-OUTLYING_SHARE = 1 / 16
+SELF_TEST_ROWS, SELF_TEST_WINDOWS, SELF_TEST_HANDED_OVER = 32, 8, 2
 
 
 class Tiering:
@@ -27,13 +26,14 @@ class Tiering:
         self.stress = Stress(job.samples(np.union1d(split.calibration, split.selection)), job.run_dense, job.rules)
 
     def spec(self, candidate: Candidate) -> EngineSpec:
-        job = self.job
+        job, rows = self.job, self.split.selection
         tiers: tuple[Tier, ...] = (Tier(MAIN, candidate.model),)
+        count = SELF_TEST_ROWS if job.options.window == 1 else SELF_TEST_WINDOWS
+        self_test = job.samples(rows)[to_replay(job, rows, count)]
         if candidate.metadata.recipe != UNCOMPRESSED:
             proven = self.stress.proven_range(OnnxRuntime(candidate.model, CPU, job.options))
             tiers = Tier(MAIN, candidate.model, _stored(proven)), Tier(DENSE, job.dense_onnx)
-        count = SELF_TEST_ROWS if job.options.window == 1 else SELF_TEST_WINDOWS
-        self_test = recorded_samples(job, self.split.selection, self.stress, tiers, count)
+            self_test = np.concatenate([self_test, self.stress.beyond(proven).samples[:SELF_TEST_HANDED_OVER]])
         return EngineSpec(tiers, job.options, job.market.feature_names, _rule(job), self_test)
 
 
@@ -45,14 +45,11 @@ def envelope_of(tiers: tuple[Tier, ...]) -> Envelope | None:
     return Envelope(**bounds, radius=proven.radius)
 
 
-def recorded_samples(job: Job, rows: Rows, stress: Stress, tiers: tuple[Tier, ...], count: int) -> Floats:
-    """To replay on another host: the nearest ties, as many spread over the rows, and a few that are handed over."""
+def to_replay(job: Job, rows: Rows, count: int) -> Rows:
+    """Places among `rows` of samples to replay on another host: the nearest ties, and as many that are spread out."""
     margin = job.rules.margin(job.dense_outputs(rows))
     spread = np.linspace(0, len(rows) - 1, count // 2).astype(np.int64)
-    samples = job.samples(rows)[np.union1d(np.argsort(margin, kind="stable")[: count // 2], spread)]
-    if not (proven := envelope_of(tiers)):
-        return samples
-    return np.concatenate([samples, stress.beyond(proven).samples[: max(round(OUTLYING_SHARE * count), 1)]])
+    return np.union1d(np.argsort(margin, kind="stable")[: count // 2], spread)
 
 
 def within(job: Job, proven: Envelope, rows: Rows) -> Rows:
