@@ -7,13 +7,21 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 
+# The dependencies are gigabytes, so a change to the source must not install them again. EXTRA=gpu12 is for CUDA 12.
+ARG EXTRA=gpu
 WORKDIR /usr/src/sparsegate
-COPY pyproject.toml constraints.txt README.md ./
+COPY pyproject.toml constraints.txt docker/constraints.sh docker/requirements.py ./
+RUN --mount=type=cache,target=/root/.cache/pip \
+    bash constraints.sh "$EXTRA" > pins.txt \
+    && python requirements.py "$EXTRA" > requirements.txt \
+    && pip install --constraint pins.txt --requirement requirements.txt
+
+COPY README.md ./
 COPY bench bench
 COPY engines engines
 COPY exporter exporter
 COPY parity parity
-RUN pip install --no-cache-dir --constraint constraints.txt ".[gpu]" \
+RUN pip install --no-cache-dir --constraint pins.txt ".[$EXTRA]" \
     && sparsegate --help
 
 # The home holds the compilers' caches. Anyone may write there, so that `docker run --user` works too.

@@ -5,7 +5,7 @@ unexport MOUNT
 .PHONY: image docker-engine
 
 image:
-	$(DOCKER) build --file docker/Dockerfile --tag $(call quoted,IMAGE) .
+	$(DOCKER) build --file docker/Dockerfile --build-arg EXTRA=$(GPU) --tag $(call quoted,IMAGE) .
 
 docker_paths = $(foreach name,MODEL DATA CONFIG FROM MOUNT,$(if $(value $(name)),$(call quoted,$(name))))
 

@@ -18,10 +18,16 @@ done
 shift
 
 options=(--rm --gpus all --user "$(id -u):$(id -g)" --workdir "$PWD")
+options+=(--env CUDA_VISIBLE_DEVICES --env CUDA_DEVICE_ORDER) # each is passed only if it is set
 [[ -t 1 ]] && options+=(--tty)
-for folder in "${!folders[@]}"; do
-    field=${folder//\"/\"\"} # --mount takes CSV
-    options+=(--mount "type=bind,\"source=$field\",\"target=$field\"")
-done
+
+bind() { options+=(--mount "type=bind,\"source=${1//\"/\"\"}\",\"target=${2//\"/\"\"}\""); } # --mount takes CSV
+for folder in "${!folders[@]}"; do bind "$folder" "$folder"; done
+
+# TensorRT's timings and the kernels that Triton and the driver compile are all kept in the image's home.
+caches=${XDG_CACHE_HOME:-$HOME/.cache}/sparsegate/docker
+mkdir -p -- "$caches"
+bind "$caches" /home/sparsegate
+
 read -ra docker <<<"${DOCKER:-docker}"
 exec "${docker[@]}" run --init "${options[@]}" "$image" "$@"

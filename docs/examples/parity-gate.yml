@@ -1,4 +1,4 @@
-# Copy this to .github/workflows/, edit `env`, and set the repository variable SPARSEGATE_URL. See docs/ci.md.
+# Copy this to .github/workflows/, edit `env`, set the variable SPARSEGATE_URL, and require `verdict`. See docs/ci.md.
 name: parity gate
 
 on:
@@ -9,7 +9,7 @@ on:
 
 env:
   CHECKPOINT: model/ckpt.pt
-  CANDIDATE: model/candidate.onnx
+  CANDIDATE: model/release
   LEDGER: model/sparsegate.ledger # beside the config
   LEDGER_BRANCH: sparsegate-ledger
   SPARSEGATE_URL: ${{ vars.SPARSEGATE_URL }} # git+https://HOST/PATH@COMMIT
@@ -24,12 +24,12 @@ permissions:
 
 jobs:
   cpu:
-    # A fork cannot push the ledger, and its model's code must not run on your GPU.
+    # A fork cannot push the ledger.
     if: github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     env:
-      EXTRA: build
+      TOOLCHAIN: build
       TARGETS: ""
     steps: &steps
       - uses: actions/checkout@v5
@@ -39,9 +39,17 @@ jobs:
         with:
           python-version: "3.12"
       - name: Install sparsegate
+        shell: bash
         run: |
-          python -m venv "$RUNNER_TEMP/venv"
-          "$RUNNER_TEMP/venv/bin/pip" install "sparsegate[$EXTRA] @ ${SPARSEGATE_URL:?set this repository variable}"
+          if [[ ! $SPARSEGATE_URL =~ ^git\+(.+)@([0-9a-f]{40})$ ]]; then
+            echo "::error::Set the repository variable SPARSEGATE_URL to git+https://HOST/PATH@COMMIT, with a full commit hash"
+            exit 1
+          fi
+          git init --quiet "$RUNNER_TEMP/sparsegate"
+          cd "$RUNNER_TEMP/sparsegate"
+          git fetch --quiet --depth 1 -- "${BASH_REMATCH[1]}" "${BASH_REMATCH[2]}"
+          git checkout --quiet FETCH_HEAD
+          make install PYTHON=python VENV="$RUNNER_TEMP/venv" # at that commit's pins
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
 
       - name: Fetch the ledger
@@ -91,10 +99,29 @@ jobs:
 
   gpu:
     needs: cpu
+    # The gate runs the model's own code, which must not come from a fork to your machine.
+    if: github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 60
     env:
-      EXTRA: gpu
+      TOOLCHAIN: gpu
       # A named target is never skipped, so a runner that has lost its GPU fails. Add the others that you serve.
       TARGETS: tensorrt
     steps: *steps
+
+  # Require this job and no other: GitHub counts a skipped job as a success, and this one is never skipped.
+  verdict:
+    needs: [cpu, gpu]
+    if: always()
+    runs-on: ubuntu-24.04
+    timeout-minutes: 5
+    permissions: {}
+    steps:
+      - name: Every gate ran and passed
+        shell: bash
+        env:
+          RESULTS: ${{ join(needs.*.result, ' ') }}
+        run: |
+          [[ $RESULTS =~ ^success(\ success)*$ ]] && exit 0
+          echo "::error::The gate jobs ended as: $RESULTS. They are skipped for a fork, so push its commits to a branch here"
+          exit 1
