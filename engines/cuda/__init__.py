@@ -26,6 +26,8 @@ class Gpu:
 @cache
 def _probe() -> Gpu | str:
     """The first visible GPU, or why there is none."""
+    if not driver.has_card():
+        return "this host has no NVIDIA GPU"
     try:
         return Gpu(
             driver.device_name(),
@@ -33,8 +35,6 @@ def _probe() -> Gpu | str:
             driver.attribute("MULTIPROCESSOR_COUNT"),
             driver.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
-    except OSError:
-        return "this host has no NVIDIA GPU"
     except HostLacks as error:
         return f"this host has no usable NVIDIA GPU ({error})"
 
@@ -51,7 +51,7 @@ def lacks(*modules: str) -> str | None:
     if isinstance(found, str):
         return found
     if found.capability < AMPERE:
-        return f"the {found.name} is sm_{found.arch}, and this target needs Ampere (sm_80) or later"
+        return f"the {found.name} is sm_{found.arch}, and the GPU targets need Ampere (sm_80) or later"
     if missing := [module for module in modules if find_spec(module) is None]:
         return f"{' and '.join(missing)} must be installed: install sparsegate with its `gpu` extra"
     return None

@@ -15,6 +15,7 @@ DevicePointer = c_uint64
 
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
+    "cuDriverGetVersion": (POINTER(c_int),),
     "cuGetErrorName": (c_int, POINTER(c_char_p)),
     "cuDeviceGet": (POINTER(c_int), c_int),
     "cuDeviceGetName": (c_char_p, c_int, c_int),
@@ -22,6 +23,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuDevicePrimaryCtxRetain": (POINTER(Handle), c_int),
     "cuCtxPushCurrent_v2": (Handle,),
     "cuCtxPopCurrent_v2": (POINTER(Handle),),
+    "cuMemGetInfo_v2": (POINTER(c_size_t), POINTER(c_size_t)),
     "cuMemAlloc_v2": (POINTER(DevicePointer), c_size_t),
     "cuMemFree_v2": (DevicePointer,),
     "cuMemHostAlloc": (POINTER(Handle), c_size_t, c_uint),
@@ -48,7 +50,16 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 CONSTANTS = {
+    "CUDA_ERROR_OUT_OF_MEMORY": 2,
+    "CUDA_ERROR_STUB_LIBRARY": 34,
+    "CUDA_ERROR_DEVICE_UNAVAILABLE": 46,
+    "CUDA_ERROR_NO_DEVICE": 100,
     "CUDA_ERROR_NOT_READY": 600,
+    "CUDA_ERROR_SYSTEM_NOT_READY": 802,
+    "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": 803,
+    "CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE": 804,
+    "CU_COMPUTEMODE_EXCLUSIVE_PROCESS": 3,
+    "CU_DEVICE_ATTRIBUTE_COMPUTE_MODE": 20,
     "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT": 16,
     "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR": 75,
     "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR": 76,
@@ -59,6 +70,18 @@ CONSTANTS = {
     "CU_STREAM_NON_BLOCKING": 1,
 }
 
+MAKE_ROOM = "Stop what else runs on the card (see nvidia-smi), or choose another with CUDA_VISIBLE_DEVICES"
+REMEDIES = {
+    CONSTANTS[f"CUDA_ERROR_{name}"]: remedy
+    for name, remedy in {
+        "OUT_OF_MEMORY": f"The GPU is out of memory. {MAKE_ROOM}",
+        "DEVICE_UNAVAILABLE": f"The card is in exclusive-process mode and taken, or in prohibited mode. {MAKE_ROOM}",
+        "SYSTEM_NOT_READY": "Install and start nvidia-fabricmanager, at the driver's version",
+        "SYSTEM_DRIVER_MISMATCH": "The driver's library and its kernel module differ. Reboot, or install it again",
+        "COMPAT_NOT_SUPPORTED_ON_DEVICE": "Reboot if the driver was just updated, and otherwise remove cuda-compat",
+    }.items()
+}
+
 
 class CudaError(HostLacks):
     """The driver refused a call."""
@@ -66,7 +89,8 @@ class CudaError(HostLacks):
     def __init__(self, function: str, status: int) -> None:
         name = c_char_p()
         _function("cuGetErrorName")(status, byref(name))
-        super().__init__(f"{function} failed with {name.value.decode() if name.value else f'CUDA error {status}'}")
+        failure = f"{function} failed with {name.value.decode() if name.value else f'CUDA error {status}'}"
+        super().__init__(f"{failure}. {REMEDIES.get(status, 'See nvidia-smi and the kernel log')}")
         self.status = status
 
 
@@ -97,6 +121,22 @@ def get(name: str, *arguments: object) -> int:
 def device() -> int:
     call("cuInit", 0)
     return get("cuDeviceGet", 0)
+
+
+def has_card() -> bool:
+    """False only with no driver or no visible card. A driver that fails in any other way is a fault to report."""
+    try:
+        device()
+    except OSError:
+        return False
+    except CudaError as error:
+        return error.status not in (CONSTANTS["CUDA_ERROR_NO_DEVICE"], CONSTANTS["CUDA_ERROR_STUB_LIBRARY"])
+    return True
+
+
+def cuda_version() -> tuple[int, int]:
+    """The newest CUDA that the driver runs."""
+    return divmod(get("cuDriverGetVersion") // 10, 100)
 
 
 def device_name() -> str:

@@ -29,6 +29,13 @@ def current() -> Iterator[None]:
         get("cuCtxPopCurrent_v2")
 
 
+def memory() -> tuple[int, int]:
+    """The card's free and total bytes."""
+    total = ctypes.c_size_t()
+    with current():
+        return get("cuMemGetInfo_v2", ctypes.byref(total)), total.value
+
+
 class Session:
     """Every method needs `with current():` around it."""
 

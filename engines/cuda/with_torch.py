@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import statistics
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
 from sparsegate.engines import cuda
+from sparsegate.engines.cuda.driver import CONSTANTS, REMEDIES
 from sparsegate.engines.errors import HostLacks
 
 if TYPE_CHECKING:
@@ -34,6 +36,16 @@ def require(*modules: str) -> cuda.Gpu:
     if reason := lacks(*modules):
         raise HostLacks(reason)
     return cuda.require()
+
+
+def remedy(error: Exception) -> str | None:
+    """What to do, if this is torch's report of a fault of the host."""
+    loaded = sys.modules.get("torch")
+    if loaded and isinstance(error, loaded.OutOfMemoryError):
+        return REMEDIES[CONSTANTS["CUDA_ERROR_OUT_OF_MEMORY"]]
+    if loaded and isinstance(error, loaded.AcceleratorError):
+        return REMEDIES.get(getattr(error, "error_code", 0))  # the runtime numbers these as the driver does
+    return None
 
 
 def libraries() -> dict[str, str]:

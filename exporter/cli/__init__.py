@@ -7,8 +7,9 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
+from sparsegate.engines.cuda import with_torch
 from sparsegate.engines.errors import EngineError, HostLacks, Refused
-from sparsegate.exporter.cli import bench, build, gate, init, monitor, releases, sweep
+from sparsegate.exporter.cli import bench, build, doctor, gate, init, monitor, releases, sweep
 from sparsegate.exporter.cli.terminal import errors, say
 from sparsegate.parity.errors import BadInput
 
@@ -24,7 +25,7 @@ app = Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(init.init, build.build, gate.gate, releases.verify, releases.rollback),
+    *(doctor.doctor, init.init, build.build, gate.gate, releases.verify, releases.rollback),
     *(monitor.monitor, bench.bench, sweep.sweep, build.demo),
 ):
     app.command()(command)
@@ -57,6 +58,8 @@ def explain(error: Exception) -> tuple[int, str]:
             return HOST_LACKS, f"Error: {name} is not installed. Install sparsegate with its 'build' or 'gpu' extra"
         case MemoryError():
             return HOST_LACKS, "Error: this host ran out of memory"
+        case RuntimeError() if remedy := with_torch.remedy(error):
+            return HOST_LACKS, f"Error: torch cannot use the GPU. {remedy}"
         case OSError() if error.errno in HOST_ERRNOS:
             return HOST_LACKS, f"Error: {error}"
         case OSError() if error.filename:

@@ -10,6 +10,7 @@ from pathlib import Path
 from sparsegate.engines.cuda import gpu
 from sparsegate.engines.engine import Engine
 from sparsegate.engines.errors import HostLacks, Unsupported
+from sparsegate.engines.host import diagnosis
 from sparsegate.engines.spec import EngineSpec
 from sparsegate.engines.targets import MODULES, backend, build, load
 from sparsegate.exporter.progress import Progress
@@ -30,6 +31,8 @@ def choose_targets(asked: Sequence[str], preferred: str | None = None, among: Se
     """Those asked for, or else all of `among` (by default, of all targets) that this host can run."""
     names = list(dict.fromkeys(asked or among or MODULES))
     targets = Targets(names, {*asked, *filter(None, [preferred])})
+    if not among:  # with `among`, the engines are built already or are only trials
+        diagnosis.require(names if asked else diagnosis.default_targets())
     for target in list(names):
         if not (reason := backend(target).unavailable()):
             continue
@@ -51,6 +54,7 @@ def build_engines(spec: EngineSpec, folder: Path, targets: Targets, progress: Pr
         try:
             build(target, spec, folder / target)
         except Unsupported as error:
+            diagnosis.require([target])  # a library that runs out of memory may say that it cannot serve the model
             if target in targets.required:
                 raise Unsupported(f"the '{target}' target cannot serve this model: {error}") from error
             shutil.rmtree(folder / target)

@@ -1,11 +1,13 @@
 """NVIDIA's real parser and builder, through TensorRT-RTX, and how the evidence about each layer is read."""
 
+import numpy as np
 import onnx_chains
 import pytest
 
 from sparsegate.engines.errors import HostLacks, Unsupported
 from sparsegate.engines.gpu import tensorrt
 from sparsegate.engines.gpu.tensorrt import evidence
+from sparsegate.engines.gpu.tensorrt.faults import model_is_at_fault
 
 
 @pytest.fixture
@@ -32,6 +34,43 @@ def test_a_broken_installation_is_not_blamed_on_the_model(builder, monkeypatch, 
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with pytest.raises(HostLacks, match="builder stopped"):
         tensorrt.build_check(onnx_chains.write_chain(tmp_path / "model.onnx", [4, 2]))
+
+
+def test_a_graph_that_parses_and_does_not_build_is_blamed_by_its_error_code(builder, tmp_path):
+    writer = onnx_chains.Writer()
+    writer.node("Reshape", "features", np.array([2, 4]))
+    with pytest.raises(Unsupported, match="changes volume"):
+        tensorrt.build_check(writer.save(tmp_path / "model.onnx", [4], 4))
+
+
+OUT_OF_MEMORY = """
+import tensorrt_rtx as trt
+def build(builder, *_):
+    builder.error_recorder.report_error(trt.ErrorCodeTRT.FAILED_ALLOCATION, "no room")
+trt.Builder.build_serialized_network = build
+"""
+
+
+def test_a_builder_that_runs_out_of_memory_does_not_blame_the_model(builder, monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(OUT_OF_MEMORY)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    with pytest.raises(HostLacks, match="no room"):
+        tensorrt.build_check(onnx_chains.write_chain(tmp_path / "model.onnx", [4, 2]))
+
+
+@pytest.mark.parametrize(
+    ("codes", "on_a_gpu", "with_none"),
+    [
+        (set(), False, False),
+        ({"INVALID_CONFIG"}, True, True),
+        ({"INVALID_CONFIG", "FAILED_ALLOCATION"}, False, False),
+        ({"INTERNAL_ERROR", "UNSUPPORTED_STATE"}, False, True),
+    ],
+)
+def test_a_code_that_may_mean_a_lack_of_gpu_memory_does_not_blame_the_model(codes, on_a_gpu, with_none):
+    trt = pytest.importorskip("tensorrt_rtx")
+    codes = {getattr(trt.ErrorCodeTRT, code) for code in codes}
+    assert [model_is_at_fault(trt, codes, on_gpu) for on_gpu in (True, False)] == [on_a_gpu, with_none]
 
 
 def inspected(node, tactic, kind="gemm", **first_input):

@@ -30,6 +30,7 @@ class Driver:
     def __init__(self, patch, gpu=GPU):
         self.kernels, self.live, self.launches, self.faults = {}, {}, 0, []
         self.gpu, self.crashed, self._threads, self._local, self._freed = gpu, False, {}, threading.local(), []
+        self.version, self.memory, self.compute_mode, self.failing = 13000, (20 << 30, 24 << 30), 0, {}
         library = SimpleNamespace(
             **{
                 name: ctypes.CFUNCTYPE(ctypes.c_int, *kinds)(self._entry(name))
@@ -47,9 +48,11 @@ class Driver:
         )
 
     def _entry(self, name):
-        needs_context = not name.startswith(("cuInit", "cuDevice", "cuGetError", "cuCtxPush"))
+        needs_context = not name.startswith(("cuInit", "cuDriver", "cuDevice", "cuGetError", "cuCtxPush"))
 
         def entry(*arguments):
+            if name in self.failing:
+                return self.failing[name]
             if needs_context and not getattr(self._local, "depth", 0):
                 return INVALID_CONTEXT
             if name in ("cuMemFree_v2", "cuMemFreeHost", "cuModuleUnload", "cuModuleLoadData") and self.running():
@@ -67,9 +70,14 @@ class Driver:
 
     def cuDeviceGetAttribute(self, result, attribute, _):
         gpu = self.gpu
-        result[0] = {75: gpu.capability[0], 76: gpu.capability[1], 16: gpu.multiprocessors, 97: gpu.shared_memory}[
-            attribute
-        ]
+        values = {75: gpu.capability[0], 76: gpu.capability[1], 16: gpu.multiprocessors, 97: gpu.shared_memory}
+        result[0] = (values | {20: self.compute_mode})[attribute]
+
+    def cuDriverGetVersion(self, result):
+        result[0] = self.version
+
+    def cuMemGetInfo_v2(self, free, total):
+        free[0], total[0] = self.memory
 
     def cuCtxPushCurrent_v2(self, _):
         self._local.depth = getattr(self._local, "depth", 0) + 1

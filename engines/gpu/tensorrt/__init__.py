@@ -102,4 +102,7 @@ def _run_builder(model: Path, plan: Path, options: Options, timing_cache: Path |
     if done.returncode == os.EX_DATAERR:
         raise Unsupported(f"TensorRT rejects {model.name}: {errors}")
     last_line = done.stdout.strip().rpartition("\n")[2]
-    raise HostLacks(f"TensorRT's builder stopped with status {done.returncode}: {errors or last_line}")
+    raise HostLacks(
+        f"TensorRT's builder stopped with status {done.returncode}, and named no fault in {model.name}: "
+        f"{errors or last_line}. Check the host with `sparsegate doctor`, or name other targets with --target"
+    )
