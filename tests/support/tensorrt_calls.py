@@ -5,6 +5,7 @@ has no known type, so all that one function asks of it must fit one of the bindi
 """
 
 import ast
+import builtins
 import contextlib
 import inspect
 import re
@@ -19,7 +20,8 @@ import numpy as np
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("bench", "engines", "exporter")
-COMMON_TYPES = (str, bytes, list, dict, set, Path, np.ndarray, re.Match, weakref.finalize, contextlib.ExitStack)
+# Add here any other type that is not ours, if a module that uses TensorRT comes to use it.
+OTHER_TYPES = (*vars(builtins).values(), Path, np.ndarray, re.Match, weakref.finalize, contextlib.ExitStack)
 
 
 def signatures(function) -> list[inspect.Signature]:
@@ -73,7 +75,7 @@ def imports(tree: ast.AST) -> dict[str, str]:
 
 
 def names_defined(trees) -> set[str]:
-    names = {name for kind in COMMON_TYPES for name in dir(kind)}
+    names = {name for kind in OTHER_TYPES if inspect.isclass(kind) for name in dir(kind)}
     for kind in (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)):
         for node in ast.walk(kind):
             match node:
@@ -135,7 +137,9 @@ def main() -> None:
             count += len(checked)
             faults += [f"{path.relative_to(ROOT)}:{fault}" for fault in found]
     print(
-        *faults, f"TensorRT {bindings.__version__}: {count} names checked, {len(faults)} faults. Nothing ran.", sep="\n"
+        *faults,
+        f"TensorRT {bindings.__version__}: {count} expressions checked, {len(faults)} faults. Nothing ran.",
+        sep="\n",
     )
     sys.exit(bool(faults) or not count)
 
