@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparsegate.engines.cpu import machine_code
+from sparsegate.engines.cpu import ir, machine_code
 from sparsegate.engines.cpu.exports import HUGE_PAGE
-from sparsegate.engines.cpu.ir import F32, I8, I32, I64, POINTER, Value, Variable, constant, define, loop, vector
+from sparsegate.engines.cpu.ir import F32, I8, I32, I64, POINTER, Value, Variable
 from sparsegate.engines.cpu.isa import Isa, chosen
 from sparsegate.engines.timing import measure
 
@@ -50,7 +50,7 @@ def roofline() -> Roofline:
     memory[:] = 1
 
     def microseconds(name: str, emit: Callable[..., Value], size: int, turns: int) -> float:
-        library = machine_code.loaded(define(isa, emit, [POINTER, I64, I64], "roofline"))
+        library = machine_code.loaded(ir.define(isa, emit, [POINTER, I64, I64], "roofline"))
         function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(library.address("roofline"))
         run = functools.partial(function, memory.ctypes.data, size, turns)
         return measure({name: lambda _: run()}, np.zeros((1, 1), np.float32), 1, 0.04)[name].best
@@ -69,9 +69,9 @@ def roofline() -> Roofline:
 
 
 def _read(memory: Value, size: Value, turns: Value) -> Value:
-    kind, part = vector(I32, 16), size // STREAMS
-    totals = [Variable(constant(kind, 0)) for _ in range(STREAMS)]
-    with loop(turns), loop(part, 64) as place:
+    kind, part = ir.vector(I32, 16), size // STREAMS
+    totals = [Variable(ir.constant(kind, 0)) for _ in range(STREAMS)]
+    with ir.loop(turns), ir.loop(part, 64) as place:
         for stream, total in enumerate(totals):
             total.value += memory.at(part * stream + place).load(kind)
     return _keep(totals)
@@ -79,10 +79,10 @@ def _read(memory: Value, size: Value, turns: Value) -> Value:
 
 def _multiply(isa: Isa, bits: int, memory: Value, size: Value, turns: Value) -> Value:
     """A tile of 6 × 2 sums. The operands' address moves within a page, so that no product can be hoisted."""
-    sums = vector(F32 if bits == 32 else I32, isa.lanes)
-    kind = vector(I8, isa.bytes) if bits == 8 else sums
-    totals = [Variable(constant(sums, 0)) for _ in range(CHAINS)]
-    with loop(turns) as turn:
+    sums = ir.vector(F32 if bits == 32 else I32, isa.lanes)
+    kind = ir.vector(I8, isa.bytes) if bits == 8 else sums
+    totals = [Variable(ir.constant(sums, 0)) for _ in range(CHAINS)]
+    with ir.loop(turns) as turn:
         operands = [memory.at((turn & 7) * 64 + index * 64).load(kind) for index in range(2 + CHAINS // 2)]
         for index, total in enumerate(totals):
             left, right = operands[2 + index // 2], operands[index % 2]

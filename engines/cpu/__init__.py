@@ -24,7 +24,7 @@ def build_tiers(spec: EngineSpec, folder: Path) -> None:
 
 def load_tiers(spec: EngineSpec, folder: Path) -> CpuEngine:
     if (folder / LIBRARY).exists():
-        library = Library(folder / LIBRARY)
+        library = Library.of_file(folder / LIBRARY)
     else:
         from sparsegate.engines.cpu import compiler
 

@@ -4,29 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from sparsegate.engines.cpu import ir
 from sparsegate.engines.cpu.abi import Status
 from sparsegate.engines.cpu.codegen import Model, ModelCode
 from sparsegate.engines.cpu.data import Data, HotData
-from sparsegate.engines.cpu.ir import (
-    F32,
-    F64,
-    I64,
-    POINTER,
-    Index,
-    Value,
-    Variable,
-    as_value,
-    builder,
-    call,
-    copy,
-    define,
-    either,
-    loop,
-    repeat,
-    return_if,
-    round_up,
-    when,
-)
+from sparsegate.engines.cpu.ir import F32, F64, I64, POINTER, Index, Value, Variable, round_up
 from sparsegate.engines.cpu.isa import AVX2, Isa
 from sparsegate.engines.cpu.kernels import decision, ranges
 from sparsegate.engines.cpu.kernels.rows import LINE
@@ -72,13 +54,13 @@ class Calls:
         def decide(outputs: Value, previous: Value) -> Value:
             return decision.position(rule, self._outputs, outputs, previous)
 
-        self._tier_of = define(isa, self._emit_tier_of, [POINTER] * 2, inline=True)
-        self._answer = define(isa, self._emit_answer, [POINTER] * 4 + [I64] * 2, inline=True)
+        self._tier_of = ir.define(isa, self._emit_tier_of, [POINTER] * 2, inline=True)
+        self._answer = ir.define(isa, self._emit_answer, [POINTER] * 4 + [I64] * 2, inline=True)
         self.functions = {
-            "run": define(isa, self._run, CALL),
-            "push": define(isa, self._push, CALL),
+            "run": ir.define(isa, self._run, CALL),
+            "push": ir.define(isa, self._push, CALL),
             "tier_of": self._tier_of,
-            "decide": define(isa, decide, [POINTER, F64]),
+            "decide": ir.define(isa, decide, [POINTER, F64]),
         }
 
     def _contains(self, model: OpenModel, tier: int, x: Value, rows: int) -> Value:
@@ -87,55 +69,52 @@ class Calls:
 
     def _emit_tier_of(self, model: Value, sample: Value) -> int:
         for tier in range(len(self._ranges)):
-            return_if(self._contains(OpenModel(model), tier, sample, self._window), tier)
+            ir.return_if(self._contains(OpenModel(model), tier, sample, self._window), tier)
         return len(self._ranges)
 
     def _emit_answer(self, model: Value, slot: Value, x: Value, out: Value, samples: Value, tier: Value) -> Value:
         """For up to a tile of samples that belong to one tier."""
         arguments, status = (OpenModel(model)["weights"], slot.at(Slot.size(len(self.tiers)))), Variable(DONE)
         for number, code in enumerate(self.tiers):
-            with when(tier.equals(number)):
+            with ir.when(tier.equals(number)):
                 status.value = code.windows.function(*arguments, x, out, samples)
         return status.value
 
     def _run(self, model: Value, x: Value, out: Value, rows: Value) -> Value:
         in_bytes, out_bytes, status = 4 * self._inputs, 4 * self._outputs, Variable(DONE)
-        return_if(rows <= 0, DONE)
+        ir.return_if(rows <= 0, DONE)
 
         def tier_of(sample: Value) -> Value:
             return self._tier_of(model, x.at(sample * in_bytes))
 
         def answer(first: Value, samples: Index, tier: Value) -> None:
-            status.value = self._answer(
-                model, slot.start, x.at(first * in_bytes), out.at(first * out_bytes), samples, tier
-            )
+            places = x.at(first * in_bytes), out.at(first * out_bytes)
+            status.value = self._answer(model, slot.start, *places, samples, tier)
             _count(slot, tier, samples, status.value)
 
         lead = out.address - x.address
-        with (
-            _claimed(OpenModel(model)) as slot,
-            either((lead >= rows * in_bytes) | (lead + rows * out_bytes <= 0)) as (apart, overlapping),
-        ):
+        separate = (lead >= rows * in_bytes) | (lead + rows * out_bytes <= 0)
+        with _claimed(OpenModel(model)) as slot, ir.either(separate) as (apart, overlapping):
             with apart:
-                first, tier = Variable(0), Variable(tier_of(as_value(0)))
-                with repeat(lambda: (first.value < rows) & status.value.equals(DONE)):
-                    own, tile = tier.value, as_value(self.tiers[0].model.windows.tile)
+                first, tier = Variable(0), Variable(tier_of(ir.as_value(0)))
+                with ir.repeat(lambda: (first.value < rows) & status.value.equals(DONE)):
+                    own, tile = tier.value, ir.as_value(self.tiers[0].model.windows.tile)
                     for number, code in enumerate(self.tiers[1:], 1):
                         tile = own.equals(number).select(code.model.windows.tile, tile)
                     limit = (first.value + tile).min(rows)
                     stop = Variable(first.value if self._ranges else limit)
-                    with repeat(lambda: (stop.value < limit) & tier.value.equals(own)):
+                    with ir.repeat(lambda: (stop.value < limit) & tier.value.equals(own)):
                         stop.value += 1
-                        with when(stop.value < rows):
+                        with ir.when(stop.value < rows):
                             tier.value = tier_of(stop.value)
                     answer(first.value, stop.value - first.value, own)
                     first.value = stop.value
             # No sample may overwrite one that is still to be read. First come those whose outputs end before the next
             # sample begins, in order, and then the others from the last one back.
-            with overlapping, loop(2 * rows) as turn:
+            with overlapping, ir.loop(2 * rows) as turn:
                 sample = (turn < rows).select(turn, 2 * rows - 1 - turn)
                 early = lead + (sample + 1) * (out_bytes - in_bytes) <= 0
-                with when(early.equals(turn < rows) & status.value.equals(DONE)):
+                with ir.when(early.equals(turn < rows) & status.value.equals(DONE)):
                     answer(sample, 1, tier_of(sample))
         return status.value
 
@@ -143,20 +122,20 @@ class Calls:
         """A row that is not finite changes nothing, and nor do those that came with it."""
         stream, rows = Stream(handle), rows.max(0)
         model, cache = OpenModel(stream["model"]), handle.at(self._cache_start)
-        return_if(ranges.not_finite(x, rows * self._features), Status.NOT_FINITE.value)
-        with loop(rows) as number:
+        ir.return_if(ranges.not_finite(x, rows * self._features), Status.NOT_FINITE.value)
+        with ir.loop(rows) as number:
             self._take(stream, x.at(number * (4 * self._features)))
-        return_if(stream["tick"] < self._window, Status.FILLING.value)
+        ir.return_if(stream["tick"] < self._window, Status.FILLING.value)
 
-        tick, tier, status = stream["tick"] - 1, as_value(len(self._ranges)), Variable(DONE)
+        tick, tier, status = stream["tick"] - 1, ir.as_value(len(self._ranges)), Variable(DONE)
         for earlier in reversed(range(len(self._ranges))):
             tier = (tick >= stream.of_tier(earlier).load(I64)).select(earlier, tier)
         with _claimed(model) as slot:
             if not self.stream_reason:
-                with when(tier.equals(0)):
+                with ir.when(tier.equals(0)):
                     status.value = self.tiers[0].latest_answer(cache, out, tick < stream["spoiled_until"])
             if self._keeps_window:
-                with when(bool(self.stream_reason) or tier > 0):
+                with ir.when(bool(self.stream_reason) or tier > 0):
                     status.value = self._answer(model.start, slot.start, self._sample(stream), out, 1, tier)
             _count(slot, tier, rows.min(1), status.value)
         return status.value
@@ -164,7 +143,7 @@ class Calls:
     def _take(self, stream: Stream, row: Value) -> None:
         model, tick, cached_row = OpenModel(stream["model"]), stream["tick"], Variable(row)
         for tier, bounds in enumerate(self._ranges):
-            with when(~self._contains(model, tier, row, 1)):
+            with ir.when(~self._contains(model, tier, row, 1)):
                 stream.of_tier(tier).store(tick + self._window)
                 if tier == 0:  # No answer will read it from the cache, where it could overflow: the center stands in.
                     cached_row.value = model["weights"].at(bounds)
@@ -172,7 +151,7 @@ class Calls:
             self._append(stream, row)
         if not self.stream_reason:
             cache = stream.start.at(self._cache_start)
-            with when(self.tiers[0].slide.function(model["weights"], cache, cached_row.value, tick).differs(0)):
+            with ir.when(self.tiers[0].slide.function(model["weights"], cache, cached_row.value, tick).differs(0)):
                 stream["spoiled_until"] = tick + self._window
         stream["tick"] = tick + 1
 
@@ -182,27 +161,27 @@ class Calls:
     def _append(self, stream: Stream, row: Value) -> None:
         """In either layout, moving the sample's start moves it on in time. It is copied back once in a window."""
         stream["shifts"] += 1
-        with when(stream["shifts"].equals(self._window)):
+        with ir.when(stream["shifts"].equals(self._window)):
             latest, stream["shifts"] = self._sample(stream), 0
-            call("memmove", POINTER, self._sample(stream), latest, 4 * self._inputs - self._shift)
+            ir.call("memmove", POINTER, self._sample(stream), latest, 4 * self._inputs - self._shift)
         newest = self._sample(stream).at((self._window - 1) * self._shift)
         if self._features_first:
-            with loop(4 * self._features, 4) as offset:
+            with ir.loop(4 * self._features, 4) as offset:
                 newest.at(offset * self._window).store(row.at(offset).load(F32))
         else:
-            copy(newest, row, self._features, self.isa.lanes)
+            ir.copy(newest, row, self._features, self.isa.lanes)
 
 
 @contextmanager
 def _claimed(model: OpenModel) -> Iterator[Slot]:
     """Take a free slot. Each thread starts looking at a place of its own, so that they seldom touch the same flag."""
-    place = (call("pthread_self", I64) * GOLDEN_RATIO).unsigned_shift(32)
+    place = (ir.call("pthread_self", I64) * GOLDEN_RATIO).unsigned_shift(32)
     number = Variable((place * model["slot_count"]).unsigned_shift(32))
 
     def busy() -> Value:
-        return Value(builder().atomic_rmw("xchg", model.slot(number.value).start.raw, I64(1), "acquire")).differs(0)
+        return Value(ir.builder().atomic_rmw("xchg", model.slot(number.value).start.raw, I64(1), "acquire")).differs(0)
 
-    with repeat(busy):
+    with ir.repeat(busy):
         number.value = (number.value + 1) % model["slot_count"]
     slot = model.slot(number.value)
     yield slot

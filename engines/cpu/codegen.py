@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sparsegate.engines import graph as g
-from sparsegate.engines.cpu import fixed_point, schedule
+from sparsegate.engines.cpu import fixed_point, ir, schedule
 from sparsegate.engines.cpu.abi import Status
 from sparsegate.engines.cpu.data import Data, HotData
-from sparsegate.engines.cpu.ir import I64, POINTER, Function, Index, Value, Variable, copy, define, loop, return_if
+from sparsegate.engines.cpu.ir import I64, POINTER, Function, Index, Value, Variable
 from sparsegate.engines.cpu.isa import Isa
 from sparsegate.engines.cpu.kernels import convolution, recurrent, rowwise
 from sparsegate.engines.cpu.kernels.activations import NON_NEGATIVE, OFTEN_ZERO
@@ -50,6 +50,8 @@ class Routine:
 class ModelCode:
     """Its functions take a pointer to the copy of `hot`, and one to working memory."""
 
+    _weights: Value  # that pointer, in the function that is being defined
+
     def __init__(self, model: Model, isa: Isa, data: Data, hot: HotData) -> None:
         self.model, self.isa, self._data, self._hot = model, isa, data, hot
         self.layers: list[LayerRun] = []
@@ -71,7 +73,7 @@ class ModelCode:
         def windows(weights: Value, memory: Value, x: Value, out: Value, count: Value) -> Value:
             sample, samples = graph.operations[0], count if plan.tile > 1 else 1
             if self.model.proven_range is None:
-                return_if(not_finite(x, samples * sample.size), Status.NOT_FINITE.value)
+                ir.return_if(not_finite(x, samples * sample.size), Status.NOT_FINITE.value)
             matrices = _matrices(plan, memory, samples, 0)
             if sample.rows == 1:
                 matrices[sample] = Matrix(x, 1, sample.width, sample.width, samples, 0, 0)
@@ -80,7 +82,7 @@ class ModelCode:
             met_nan = self._steps(plan, weights, memory, matrices, samples)
             return self._answer(out, matrices[graph.operations[-1]], samples, met_nan.differs(0))
 
-        return self._routine(plan, define(self.isa, windows, [POINTER] * 4 + [I64]))
+        return self._routine(plan, ir.define(self.isa, windows, [POINTER] * 4 + [I64]))
 
     @cached_property
     def slide(self) -> Routine:
@@ -92,10 +94,10 @@ class ModelCode:
 
         def slide(weights: Value, memory: Value, row: Value, tick: Value) -> Value:
             matrices = _matrices(plan, memory, 1, tick)
-            copy(matrices[sample].row(sample.rows - 1), row, sample.width, self.isa.lanes)
+            ir.copy(matrices[sample].row(sample.rows - 1), row, sample.width, self.isa.lanes)
             return self._steps(plan, weights, memory, matrices, 1)
 
-        return self._routine(plan, define(self.isa, slide, [POINTER] * 3 + [I64]))
+        return self._routine(plan, ir.define(self.isa, slide, [POINTER] * 3 + [I64]))
 
     def latest_answer(self, memory: Value, out: Value, spoiled: Value) -> Value:
         """Of a stream that `slide` has fed."""
@@ -104,8 +106,8 @@ class ModelCode:
 
     def _answer(self, out: Value, result: Matrix, samples: Index, spoiled: Value) -> Value:
         failed, size = spoiled | not_finite(result.row(0), samples * result.width), result.width * 4
-        with loop(failed.select(0, samples * size), size) as offset:
-            copy(out.at(offset), result.row(0).at(offset), result.width, self.isa.lanes)
+        with ir.loop(failed.select(0, samples * size), size) as offset:
+            ir.copy(out.at(offset), result.row(0).at(offset), result.width, self.isa.lanes)
         return failed.select(Status.OVERFLOW.value, Status.DONE.value)
 
     def _routine(self, plan: Schedule, function: Function) -> Routine:

@@ -25,7 +25,7 @@ from sparsegate.engines.engine import Floats, Options, rows_of
 from sparsegate.engines.errors import BadFeatures, BadRelease, Unsupported
 from sparsegate.engines.lowering import lower
 from sparsegate.engines.spec import EngineSpec
-from sparsegate.engines.tiers import DENSE, Tier
+from sparsegate.engines.tiers import DENSE, MAIN, Tier
 
 SEEDED_SAMPLES, MOST_TEST_SAMPLES = 8, 64
 
@@ -108,7 +108,10 @@ def _graph(model: Path, options: Options) -> g.Graph:
 
 
 def _model(tier: Tier, options: Options) -> Model:
-    graph, dense = _graph(tier.model, options), tier.name == DENSE
+    try:
+        graph, dense = _graph(tier.model, options), tier.name == DENSE
+    except Unsupported as error:
+        raise error if tier.name == MAIN else Unsupported(f"its {tier.name} tier cannot be built: {error}") from None
     fine_rows = None if dense else fixed_point.fewest_fine_rows(graph, trial_outputs)
     return Model(graph, fine_rows, tier.name, tier.proven_range, seldom=dense)
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsegate.engines.cpu.ir import Value, linked
+from sparsegate.engines.cpu import ir
+from sparsegate.engines.cpu.ir import Value
 from sparsegate.engines.cpu.kernels.rows import LINE
 
 SYMBOL = "model_data"
@@ -37,10 +38,13 @@ class Data:
 
     def place(self, array: NDArray[Any]) -> Value:
         """A pointer into the library's own file, whose pages cost nothing until they are read."""
-        return linked(SYMBOL).at(self.offset(array))
+        return ir.linked(SYMBOL).at(self.offset(array))
+
+    def text_offset(self, text: str) -> int:
+        return self.offset(np.frombuffer(text.encode() + b"\0", np.uint8))
 
     def text(self, text: str) -> Value:
-        return self.place(np.frombuffer(text.encode() + b"\0", np.uint8))
+        return ir.linked(SYMBOL).at(self.text_offset(text))
 
 
 class HotData:

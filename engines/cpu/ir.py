@@ -30,6 +30,8 @@ class Target(Protocol):
     def features(self) -> tuple[str, ...]:
         """What a function may ask of the CPU, as LLVM names it."""
 
+    def __hash__(self) -> int: ...
+
 
 @dataclass(frozen=True)
 class Baseline:
@@ -103,7 +105,7 @@ def kernel(emit: Callable[Concatenate[T, P], Index | None]) -> Callable[Concaten
         @functools.wraps(emit)
         def body(*parameters: Value) -> Any:
             given = iter(parameters)
-            return emit(target, *(next(given) if isinstance(one, ir.Type) else one for one in pattern))  # type: ignore[call-arg]
+            return emit(target, *(next(given) if isinstance(one, ir.Type) else one for one in pattern))  # type: ignore[arg-type, call-arg]
 
         return define(target, body, [one for one in pattern if isinstance(one, ir.Type)])
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
+from sparsegate.engines.cpu import ir
 from sparsegate.engines.cpu.abi import CHOICE, no_such_path
-from sparsegate.engines.cpu.ir import I8, I16, I32, Value, call, vector
+from sparsegate.engines.cpu.ir import I8, I16, I32, Value
 
 ROUNDER = 1.5 * 2**23  # adding it rounds half to even, and leaves the integer in the low bits
 
@@ -50,7 +51,7 @@ class Isa:
         """In each 32-bit lane, the sum of the products of its halves."""
         if "avx2" in self.features:
             name = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}[self.lanes]
-            return call(name, left.type, left.split(I16), right.split(I16))
+            return ir.call(name, left.type, left.split(I16), right.split(I16))
         return (left << 16 >> 16) * (right << 16 >> 16) + (left >> 16) * (right >> 16)
 
     def to_bytes(self, floats: Value, lowest: int) -> Value:
@@ -60,7 +61,7 @@ class Isa:
     def shuffle_bytes(self, table: Value, indices: Value) -> Value:
         """Look up bytes by the low four bits of each index, within each 16 bytes."""
         name = {32: "llvm.x86.avx2.pshuf.b", 64: "llvm.x86.avx512.pshuf.b.512"}[table.lanes]
-        return call(name, table.type, table, indices)
+        return ir.call(name, table.type, table, indices)
 
 
 class Avx2(Isa):
@@ -72,19 +73,19 @@ class Avx2(Isa):
     def to_bytes(self, floats: Value, lowest: int) -> Value:
         # A float too negative to convert becomes the least integer, and packing saturates.
         quarters = (floats.shuffle(range(start, start + 8)).min(127) for start in range(0, 32, 8))
-        integers = [call("llvm.x86.avx.cvt.ps2dq.256", vector(I32, 8), quarter) for quarter in quarters]
-        halves = (call("llvm.x86.avx2.packssdw", vector(I16, 16), *pair) for pair in (integers[:2], integers[2:]))
-        packed = call("llvm.x86.avx2.packsswb", vector(I8, 32), *halves)  # each 16 bytes on their own
+        integers = [ir.call("llvm.x86.avx.cvt.ps2dq.256", ir.vector(I32, 8), quarter) for quarter in quarters]
+        halves = (ir.call("llvm.x86.avx2.packssdw", ir.vector(I16, 16), *pair) for pair in (integers[:2], integers[2:]))
+        packed = ir.call("llvm.x86.avx2.packsswb", ir.vector(I8, 32), *halves)  # each 16 bytes on their own
         return packed.split(I32).shuffle((0, 4, 1, 5, 2, 6, 3, 7)).split(I8).max(lowest)
 
     @staticmethod
     def pair_sums(unsigned: Value, signed: Value) -> Value:
         """vpmaddubsw saturates at 32,767, and 2 × 128 × 127 is less."""
-        return call("llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16), unsigned, signed)
+        return ir.call("llvm.x86.avx2.pmadd.ub.sw", ir.vector(I16, 16), unsigned, signed)
 
     @staticmethod
     def widen(sums: Value, pair_sums: Value) -> Value:
-        return sums + call("llvm.x86.avx2.pmadd.wd", sums.type, pair_sums, pair_sums.like(1))
+        return sums + ir.call("llvm.x86.avx2.pmadd.wd", sums.type, pair_sums, pair_sums.like(1))
 
 
 class Vnni(Isa):
@@ -93,7 +94,7 @@ class Vnni(Isa):
     def dot(self, sums: Value, unsigned: Value, signed: Value) -> Value:
         # LLVM 22 takes the operands as bytes, and upgrades this older form that every version reads.
         name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
-        return call(name, sums.type, sums, unsigned.split(I32), signed.split(I32))
+        return ir.call(name, sums.type, sums, unsigned.split(I32), signed.split(I32))
 
 
 _HASWELL = ("avx2", "fma", "bmi", "bmi2", "popcnt")

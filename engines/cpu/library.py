@@ -14,6 +14,7 @@ from sparsegate.engines.cpu import abi
 from sparsegate.engines.cpu.abi import Description, Status
 from sparsegate.engines.errors import BadRelease, HostLacks
 
+MFD_CLOEXEC = 1
 _loads = itertools.count()
 
 
@@ -30,8 +31,14 @@ class Library:
         _on_collection(self, _ctypes.dlclose, self._loaded._handle)
 
     @classmethod
+    def of_file(cls, path: Path) -> Self:
+        """A volume that is mounted noexec cannot be mapped as code, so a library there is copied to memory."""
+        return cls.from_bytes(path.read_bytes()) if os.statvfs(path).f_flag & os.ST_NOEXEC else cls(path)
+
+    @classmethod
     def from_bytes(cls, content: bytes | bytearray) -> Self:
-        with os.fdopen(os.memfd_create(abi.LIBRARY), "wb") as file:
+        # Not os.memfd_create, which the Pythons of conda lack.
+        with os.fdopen(ctypes.CDLL(None).memfd_create(abi.LIBRARY.encode(), MFD_CLOEXEC), "wb") as file:
             file.write(content)
             file.flush()
             return cls(Path(f"/proc/self/fd/{file.fileno()}"))

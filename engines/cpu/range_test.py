@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from sparsegate.engines.cpu import isa, machine_code
+from sparsegate.engines.cpu import ir, isa, machine_code
 from sparsegate.engines.cpu.abi import Status
-from sparsegate.engines.cpu.ir import I64, POINTER, Function, Index, Value, define, loop, return_if, table
+from sparsegate.engines.cpu.ir import I64, POINTER, Function, Index, Value
 from sparsegate.engines.cpu.kernels import ranges
 from sparsegate.engines.cpu.kernels.python_entry import python_entry
 from sparsegate.engines.cpu.python_call import python_call
@@ -21,14 +21,14 @@ def if_inside(proven: ProvenRange, options: Options, then: Function | None = Non
     path, features = isa.available()[0], len(proven.low)
 
     def guarded(context: Value, x: Value, out: Value, samples: Value) -> Index:
-        bounds = table("range", ranges.packed(proven, proven.sure_sum_of_squares).tobytes())
-        with loop(samples) as number:
+        bounds = ir.table("range", ranges.packed(proven, proven.sure_sum_of_squares).tobytes())
+        with ir.loop(samples) as number:
             sample = x.at(number * (4 * features * options.window))
             inside = ranges.contains(path, features, options.window, options.features_first, bounds, sample)
-            return_if(inside.equals(0), Status.DECLINED.value)
+            ir.return_if(inside.equals(0), Status.DECLINED.value)
         return then(context, x, out, samples) if then else Status.DONE.value
 
-    return define(path, guarded, [POINTER] * 3 + [I64], "if_inside")
+    return ir.define(path, guarded, [POINTER] * 3 + [I64], "if_inside")
 
 
 def range_test(proven: ProvenRange | None, options: Options, shape: tuple[int, ...]) -> Callable[[Floats], bool]:
@@ -42,7 +42,7 @@ def _if_finite() -> Function:
     """Its context is the count of floats in a sample, so all shapes share the code."""
 
     def test(floats: Value, x: Value, _: Value, samples: Value) -> Index:
-        return_if(ranges.not_finite(x, samples * floats), Status.DECLINED.value)
+        ir.return_if(ranges.not_finite(x, samples * floats), Status.DECLINED.value)
         return Status.DONE.value
 
-    return define(isa.available()[0], test, [I64, POINTER, POINTER, I64], "if_finite")
+    return ir.define(isa.available()[0], test, [I64, POINTER, POINTER, I64], "if_finite")

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
-from sparsegate.engines.cpu.ir import F32, F64, I32, I64, Value, Variable, call, constant, kernel, loop, vectors
+from sparsegate.engines.cpu import ir
+from sparsegate.engines.cpu.ir import F32, F64, I32, I64, Value, Variable
 from sparsegate.engines.cpu.isa import ROUNDER, Isa
 from sparsegate.engines.graph import Activation
 
@@ -106,15 +107,15 @@ OFTEN_ZERO = frozenset({"relu", "relu6"})
 LIBM_LOG_SOFTMAX = "log_softmax with libm"
 
 
-@kernel
+@ir.kernel
 def activate(isa: Isa, activation: Activation, width: int, stride: int, x: Value, out: Value, count: Value) -> None:
     """On `count` rows that lie `stride` floats apart, in place or not."""
-    with loop(count * (stride * 4), stride * 4) as row:
+    with ir.loop(count * (stride * 4), stride * 4) as row:
         if activation.kind in ELEMENTWISE:
-            for index, values, valid in vectors(x.at(row), width, isa.lanes, SIDE_BY_SIDE):
+            for index, values, valid in ir.vectors(x.at(row), width, isa.lanes, SIDE_BY_SIDE):
                 out.at(row + index * 4).store_first(valid, ELEMENTWISE[activation.kind](values, activation.alpha))
         else:
-            logarithms = {"softmax": None, "log_softmax": _log, LIBM_LOG_SOFTMAX: lambda x: call("logf", F32, x)}
+            logarithms = {"softmax": None, "log_softmax": _log, LIBM_LOG_SOFTMAX: lambda x: ir.call("logf", F32, x)}
             _softmax(x.at(row), out.at(row), width * 4, logarithms[activation.kind])
 
 
@@ -131,15 +132,15 @@ def _log(x: Value) -> Value:
 
 def _softmax(x: Value, out: Value, size: int, logarithm: Callable[[Value], Value] | None) -> None:
     """In scalars: a head has few outputs."""
-    largest, total = Variable(x.load(F32)), Variable(constant(F32, 0))
-    with loop(size, 4) as place:
+    largest, total = Variable(x.load(F32)), Variable(ir.constant(F32, 0))
+    with ir.loop(size, 4) as place:
         largest.value = largest.value.max(x.at(place).load(F32))
-    with loop(size, 4) as place:
+    with ir.loop(size, 4) as place:
         shifted = x.at(place).load(F32) - largest.value
         grown = exp(shifted)
         total.value += grown
         out.at(place).store(shifted if logarithm else grown)
     divisor = logarithm(total.value) if logarithm else total.value
-    with loop(size, 4) as place:
+    with ir.loop(size, 4) as place:
         value = out.at(place).load(F32)
         out.at(place).store(value - divisor if logarithm else value / divisor)

@@ -8,21 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparsegate.engines import graph as g
-from sparsegate.engines.cpu.ir import (
-    F32,
-    Index,
-    Value,
-    Variable,
-    as_value,
-    cover,
-    fill,
-    loop,
-    minimum,
-    repeat,
-    round_up,
-    vectors,
-    when,
-)
+from sparsegate.engines.cpu import ir
+from sparsegate.engines.cpu.ir import F32, Index, Value, Variable, round_up
 from sparsegate.engines.cpu.kernels.int8_tiles import code_layout
 from sparsegate.engines.cpu.kernels.linear import FLOAT_TILES, PackedLayer
 from sparsegate.engines.cpu.kernels.matrix import Matrix, Step
@@ -62,11 +49,11 @@ class Patches:
         if step.stop - step.first == 1:
             yield step.first, 1, cells
             return
-        row, most = Variable(step.first), (as_value(CHUNK) // cells).max(1)
-        with repeat(lambda: row.value < step.stop):
-            rows = minimum(step.stop - row.value, most)
+        row, most = Variable(step.first), (ir.as_value(CHUNK) // cells).max(1)
+        with ir.repeat(lambda: row.value < step.stop):
+            rows = ir.minimum(step.stop - row.value, most)
             for matrix in (matrix for matrix in contiguous if matrix.period):
-                rows = minimum(rows, matrix.adjacent(row.value))
+                rows = ir.minimum(rows, matrix.adjacent(row.value))
             yield row.value, rows, rows * cells
             row.value += rows
 
@@ -75,7 +62,7 @@ class Patches:
         """Loop over all that `rows` rows read, from `top` on."""
         time, across, step, width = self.op.time, self.op.across, self.step, self.step.source.width
         positions, groups = (step.samples, 1) if self.places == 1 else (self.places, step.samples)
-        with loop(self.runs) as along, loop(rows) as below, loop(time.taps) as down, loop(groups) as sample:
+        with ir.loop(self.runs) as along, ir.loop(rows) as below, ir.loop(time.taps) as down, ir.loop(groups) as sample:
             column = (along * across.dilation - across.padding) * self.op.channels
             row = (top + below) * time.stride + down * time.dilation - time.padding
             bounds: tuple[Index, Index] = 0, positions
@@ -84,34 +71,27 @@ class Patches:
                 if self.places == 1:
                     stop = (first.equals(0) & (stop > 0)).select(positions, 0)
                 bounds = first, ((row >= 0) & (row < step.source.rows)).select(stop.min(positions), 0)
-            patch, source = (below * step.samples + sample) * self.places, step.source.row(row)
-            yield Tap(
-                down * self.runs + along,
-                patch,
-                source.at((sample * width + column) * 4),
-                positions,
-                self.spacing,
-                *bounds,
-            )
+            number, patch = down * self.runs + along, (below * step.samples + sample) * self.places
+            source = step.source.row(row).at((sample * width + column) * 4)
+            yield Tap(number, patch, source, positions, self.spacing, *bounds)
 
     def copy(self, tap: Tap, target: Value, stride: int, source: Value, item_bytes: int, padding: float) -> None:
         """Into patches that lie `stride` bytes apart. Runs are short, so the innermost loop is the one over patches."""
         words, lanes = self.run * item_bytes // 4, self.step.lanes
         if self.padded:
-            with when(tap.stop - tap.first < tap.positions), loop(tap.positions) as place:  # noqa: SIM117
-                with when((place < tap.first) | (place >= tap.stop)):
-                    fill(target.at(place * stride), padding, words, lanes)
-        for offset, kind in cover(words, lanes):
-            with loop(tap.stop, start=tap.first) as place:
-                target.at(place * stride + offset).store(
-                    source.at(place * tap.spacing * item_bytes + offset).load(kind)
-                )
+            with ir.when(tap.stop - tap.first < tap.positions), ir.loop(tap.positions) as place:  # noqa: SIM117
+                with ir.when((place < tap.first) | (place >= tap.stop)):
+                    ir.fill(target.at(place * stride), padding, words, lanes)
+        for offset, kind in ir.cover(words, lanes):
+            with ir.loop(tap.stop, start=tap.first) as place:
+                values = source.at(place * tap.spacing * item_bytes + offset).load(kind)
+                target.at(place * stride + offset).store(values)
 
 
 def scratch_bytes(op: g.Dense, layer: PackedLayer, tile: int) -> int:
     """For the patches, the layer's own needs, and then a tile's source as codes."""
     most = max(CHUNK, tile * op.across.places)
-    return round_up(most * layer.inputs * 4, LINE) + layer.scratch_bytes(most) + 2 * (tile * op.source.size + SEGMENT)
+    return most * layer.inputs * 4 + LINE + layer.scratch_bytes(most) + 2 * (tile * op.source.size + SEGMENT)
 
 
 def dense(op: g.Dense, layer: PackedLayer, tile: int, step: Step) -> Index:
@@ -135,7 +115,7 @@ def dense(op: g.Dense, layer: PackedLayer, tile: int, step: Step) -> Index:
             with patches.taps(row, rows) as tap:
                 target = step.scratch.at((tap.patch * size + tap.number * patches.run) * 4)
                 patches.copy(tap, target, size * 4, tap.source, 4, 0.0)
-            spare = step.scratch.at(round_up(as_value(count) * size * 4, LINE))
+            spare = step.scratch.at(round_up(ir.as_value(count) * size * 4, LINE))
             met_nan.value |= layer.apply(step.scratch, size, step.target.row(row), stride, spare, count, single)
     return met_nan.value
 
@@ -144,7 +124,7 @@ def _from_pointers(layer: PackedLayer, patches: Patches) -> None:
     """A float convolution that reads its inputs where they lie, through a list of where each patch's runs begin."""
     step, taps, zeros = patches.step, layer.inputs // patches.run, layer.place(np.zeros(patches.run, np.float32))
     for row, rows, count in patches.chunks(step.target):
-        with patches.taps(row, rows) as tap, loop(tap.positions) as position:
+        with patches.taps(row, rows) as tap, ir.loop(tap.positions) as position:
             inside = (position >= tap.first) & (position < tap.stop)
             run = inside.select(tap.source.at(position * tap.spacing * 4), zeros)
             step.scratch.at(((tap.patch + position) * taps + tap.number) * 8).store(run)
@@ -162,12 +142,10 @@ def _from_codes(op: g.Dense, layer: PackedLayer, tile: int, patches: Patches) ->
 
     multiplier = np.ones(1) if op.layer.input_multiplier is None else op.layer.input_multiplier
     multipliers = layer.place(np.resize(multiplier, tile * op.source.width + LINE).astype(np.float32))
-    scale, read = (
-        layer.place(np.array([op.layer.input_scale], np.float32)).load(F32),
-        time.reads()[step.first : step.stop],
-    )
+    scale = layer.place(np.array([op.layer.input_scale], np.float32)).load(F32)
+    read = time.reads()[step.first : step.stop]
     read = read[(read >= 0) & (read < op.source.rows)]
-    with loop(int(read.max(initial=-1)) + 1, start=int(read.min(initial=op.source.rows))) as top:
+    with ir.loop(int(read.max(initial=-1)) + 1, start=int(read.min(initial=op.source.rows))) as top:
         x, count = step.source.row(top), step.samples * op.source.width
         met_nan.value |= quantize(step.isa, coding, count, multipliers, scale, x, codes_of(x), source_masks)
 
@@ -176,8 +154,8 @@ def _from_codes(op: g.Dense, layer: PackedLayer, tile: int, patches: Patches) ->
     zeros = np.full(4, 128 if coding is Coding.SHIFTED else 0, np.uint8).view(np.float32).item()
     for row, rows, count in patches.chunks(step.target):
         for to, _ in planes if masks > layer.inputs else ():  # the layer reads whole segments
-            with loop(count) as patch:
-                fill(step.scratch.at(patch * stride + masks - SEGMENT + to), zeros, SEGMENT // 4, step.lanes)
+            with ir.loop(count) as patch:
+                ir.fill(step.scratch.at(patch * stride + masks - SEGMENT + to), zeros, SEGMENT // 4, step.lanes)
         with patches.taps(row, rows) as tap:
             target = step.scratch.at(tap.patch * stride + tap.number * patches.run)
             for to, start in planes:
@@ -187,12 +165,12 @@ def _from_codes(op: g.Dense, layer: PackedLayer, tile: int, patches: Patches) ->
 
 
 def pool(op: g.Pool, step: Step) -> None:
-    with loop(step.stop, start=step.first) as row:
+    with ir.loop(step.stop, start=step.first) as row:
         target = step.target.row(row)
-        with loop(step.samples) as sample:
-            fill(target.at(sample * op.width * 4), {"max": -math.inf, "sum": 0.0}[op.kind], op.width, step.lanes)
-        with Patches(op, step).taps(row, 1) as tap, loop(tap.stop, start=tap.first) as position:
-            for index, x, valid in vectors(tap.source.at(position * tap.spacing * 4), op.channels, step.lanes):
+        with ir.loop(step.samples) as sample:
+            ir.fill(target.at(sample * op.width * 4), {"max": -math.inf, "sum": 0.0}[op.kind], op.width, step.lanes)
+        with Patches(op, step).taps(row, 1) as tap, ir.loop(tap.stop, start=tap.first) as position:
+            for index, x, valid in ir.vectors(tap.source.at(position * tap.spacing * 4), op.channels, step.lanes):
                 place = target.at(((tap.patch + position) * op.channels + index) * 4)
                 total = place.load(x.type)
                 place.store_first(valid, x.is_nan().select(x, total.max(x)) if op.kind == "max" else total + x)

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from sparsegate.engines.cpu.ir import F32, F64, Value, Variable, constant, loop, table
+from sparsegate.engines.cpu import ir
+from sparsegate.engines.cpu.ir import F32, F64, Value, Variable
 from sparsegate.engines.cpu.kernels.activations import exp
 from sparsegate.engines.spec import DecisionRule
 
@@ -12,7 +13,7 @@ from sparsegate.engines.spec import DecisionRule
 def position(rule: DecisionRule | None, width: int, outputs: Value, previous: Value) -> Value:
     """A double. It is NaN where the rule is the user's own function."""
     if rule is None:
-        return constant(F64, math.nan)
+        return ir.constant(F64, math.nan)
     if rule.positions is not None:
         return _by_class(rule, rule.positions, width, outputs)
     entry, score = rule.entry or 0.0, outputs.at(4 * (rule.score_output or 0)).load(F32)
@@ -33,16 +34,16 @@ def _by_class(rule: DecisionRule, positions: tuple[float, ...], width: int, outp
         return number.equals(1).select(second, 1 - second if probabilities else 0)
 
     best = Variable(0)
-    with loop(len(positions), start=1) as number:
+    with ir.loop(len(positions), start=1) as number:
         best.value = (score(number) > score(best.value)).select(number, best.value)
-    taken = table("positions", np.array(positions, np.float64).tobytes()).at(best.value * 8).load(F64)
+    taken = ir.table("positions", np.array(positions, np.float64).tobytes()).at(best.value * 8).load(F64)
     if rule.min_confidence is None:
         return taken
     confidence = score(best.value)
     if not probabilities:
-        total = Variable(constant(F32, 0))
-        with loop(len(positions)) as number:
+        total = Variable(ir.constant(F32, 0))
+        with ir.loop(len(positions)) as number:
             total.value += exp(score(number) - confidence)
         confidence = confidence.like(1) / total.value
-    needed = table("needed", np.array(rule.min_confidence, np.float32).tobytes()).at(best.value * 4).load(F32)
+    needed = ir.table("needed", np.array(rule.min_confidence, np.float32).tobytes()).at(best.value * 4).load(F32)
     return (confidence < needed).select(0, taken)

@@ -2,19 +2,8 @@
 
 from collections.abc import Sequence
 
-from sparsegate.engines.cpu.ir import (
-    F32,
-    POINTER,
-    Index,
-    Value,
-    Variable,
-    blocks,
-    constant,
-    loop,
-    round_up,
-    vector,
-    vectors,
-)
+from sparsegate.engines.cpu import ir
+from sparsegate.engines.cpu.ir import F32, POINTER, Index, Value, Variable, round_up
 from sparsegate.engines.cpu.isa import Isa
 from sparsegate.engines.cpu.kernels.rows import Rows
 from sparsegate.engines.cpu.kernels.tiles import Sums, each_tile, vector_weights
@@ -25,17 +14,17 @@ HEAD_GROUP = 4  # its outputs that are summed together
 
 def float_tiles(isa: Isa, taps: int, rows: Rows) -> None:
     """With `taps`, a row of `x` holds that many pointers, each to its share of the inputs. With 0, it holds them."""
-    inputs, floats = rows.layer.inputs, vector(F32, isa.lanes)
+    inputs, floats = rows.layer.inputs, ir.vector(F32, isa.lanes)
     run = inputs // (taps or 1)
 
     def multiply(top: Index, height: int, firsts: Sequence[Index]) -> Sums:
-        sums = [[Variable(constant(floats, 0)) for _ in firsts] for _ in range(height)]
+        sums = [[Variable(ir.constant(floats, 0)) for _ in firsts] for _ in range(height)]
         starts = vector_weights(isa, rows.weights, firsts, inputs * 4)
-        with loop(taps or 1) as tap:
+        with ir.loop(taps or 1) as tap:
             sources = [rows.input(top + below) for below in range(height)]
             if taps:
                 sources = [source.at(tap * 8).load(POINTER) for source in sources]
-            for first, unrolled in blocks(run, (4, 1) if height == isa.tile_rows else (1,)):
+            for first, unrolled in ir.blocks(run, (4, 1) if height == isa.tile_rows else (1,)):
                 for index in (first + step for step in range(unrolled)):
                     place = (tap * run + index) * (2 * isa.bytes)
                     columns = [start.at(place).load(floats) for start in starts]
@@ -52,10 +41,10 @@ def float_head(rows: Rows) -> None:
     """Too few outputs to fill a vector: run the vectors along the inputs instead, for a group of outputs at a time."""
     layer, group = rows.layer, min(rows.layer.outputs, HEAD_GROUP)
     row_bytes = round_up(layer.inputs, HEAD_LANES) * 4
-    with loop(rows.count) as row, loop(layer.outputs, group) as start:
+    with ir.loop(rows.count) as row, ir.loop(layer.outputs, group) as start:
         first = start.min(layer.outputs - group)  # the last group overlaps the one before
-        sums = [Variable(constant(vector(F32, HEAD_LANES), 0)) for _ in range(group)]
-        for index, x, _ in vectors(rows.input(row), layer.inputs, HEAD_LANES):
+        sums = [Variable(ir.constant(ir.vector(F32, HEAD_LANES), 0)) for _ in range(group)]
+        for index, x, _ in ir.vectors(rows.input(row), layer.inputs, HEAD_LANES):
             for output, total in enumerate(sums):
                 weights = rows.weights.at((first + output) * row_bytes + index * 4).load(x.type)
                 total.value = weights.fma(x, total.value)

@@ -6,26 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from sparsegate.engines.cpu import ir
 from sparsegate.engines.cpu.fixed_point import LEAST_NORM, STATE_NORM, rounded
-from sparsegate.engines.cpu.ir import (
-    F32,
-    I16,
-    I32,
-    Index,
-    Type,
-    Value,
-    Variable,
-    as_value,
-    blocks,
-    constant,
-    kernel,
-    loop,
-    repeat,
-    round_up,
-    vector,
-    vectors,
-    when,
-)
+from sparsegate.engines.cpu.ir import F32, I16, I32, Index, Type, Value, Variable, round_up
 from sparsegate.engines.cpu.isa import ROUNDER, Isa
 from sparsegate.engines.cpu.kernels.linear import Place
 from sparsegate.engines.cpu.kernels.packing import padded, without_subnormals
@@ -56,27 +39,27 @@ class GateProducts:
     def multiply(self, x: Value, out: Value, scratch: Value, count: Index, turn: Index) -> None:
         """For `count` adjacent states. Calls in a row count their `turn`."""
         arrays = map(self._place, self._arrays)
-        _gate_products(self._isa, as_value(turn), *self._sizes, *arrays, x, out, scratch, as_value(count))
+        _gate_products(self._isa, ir.as_value(turn), *self._sizes, *arrays, x, out, scratch, ir.as_value(count))
 
 
 def scratch_bytes(inputs: int, rows: int) -> int:
     return rows * GROUP_BYTES * -(-inputs // GROUP)
 
 
-@kernel
+@ir.kernel
 def _gate_products(isa: Isa, turn: Value, *arguments: Any) -> None:
     tiles = _Tiles(isa, *arguments)
     stop = round_up(tiles.outputs, BLOCK)
     if tiles.fixed:
         tiles.quantize()
-    with loop(stop, BLOCK) as done:
+    with ir.loop(stop, BLOCK) as done:
         # The weights overflow the L1 cache. Going back and forth starts each turn with those that are still in it.
         block = (turn & 1).equals(0).select(done, stop - BLOCK - done)
         if tiles.fixed:
-            with when(block < tiles.fixed):
+            with ir.when(block < tiles.fixed):
                 tiles.cover(block, FIXED_ROWS, tiles.in_fixed_point)
         if tiles.fixed < stop:
-            with when(block >= tiles.fixed):
+            with ir.when(block >= tiles.fixed):
                 tiles.cover(block, FLOAT_ROWS, tiles.in_float)
 
 
@@ -97,22 +80,22 @@ class _Tiles:
     count: Value
 
     def quantize(self) -> None:
-        with loop(self.count) as row:
-            for first, size in blocks(self.inputs, filter(None, (self.span, self.inputs % self.span))):
+        with ir.loop(self.count) as row:
+            for first, size in ir.blocks(self.inputs, filter(None, (self.span, self.inputs % self.span))):
                 self._quantize(self.x.at((row * self.inputs + first) * 4), size, self._group(row, first))
 
     def _quantize(self, x: Value, size: int, groups: Value) -> None:
         """One span, scaled by the first power of two that reaches its norm. A NaN spoils the scale, and so the sums."""
-        squares = Variable(constant(vector(F32, GROUP), 0))
-        for _, values, _ in vectors(x, size, GROUP):
+        squares = Variable(ir.constant(ir.vector(F32, GROUP), 0))
+        for _, values, _ in ir.vectors(x, size, GROUP):
             squares.value = values.fma(values, squares.value)
         square = squares.value.total()
         norm, factor = Variable(square.like(LEAST_NORM)), Variable(square.like(STATE_NORM / LEAST_NORM))
         # A loop, because the CPU predicts its branch and goes on, where it would wait for a square root.
-        with repeat(lambda: square > norm.value * norm.value):
+        with ir.repeat(lambda: square > norm.value * norm.value):
             norm.value, factor.value = norm.value * 2, factor.value * 0.5
         groups.at(2 * GROUP).store(square.fma(0, norm.value * (1 / STATE_NORM)))
-        for index, values, _ in vectors(x, size, GROUP):
+        for index, values, _ in ir.vectors(x, size, GROUP):
             codes = values.fma(factor.value, ROUNDER).convert("bitcast", I32).convert("trunc", I16)
             groups.at(index * (GROUP_BYTES // GROUP)).store(codes)
 
@@ -123,17 +106,17 @@ class _Tiles:
     def cover(self, block: Value, tallest: int, tile: Callable[[list[Index], list[Value]], None]) -> None:
         """Call `tile(rows, the first output of each panel)` over a block. A single row takes two panels at once."""
         panel = PANEL * self.isa.lanes
-        for top, height in blocks(self.count, range(tallest, 0, -1)):
+        for top, height in ir.blocks(self.count, range(tallest, 0, -1)):
             panels = min(2, BLOCK // panel) if height == 1 else 1
-            with loop(BLOCK, panels * panel) as first:
+            with ir.loop(BLOCK, panels * panel) as first:
                 tile([top + below for below in range(height)], [block + first + panel * more for more in range(panels)])
 
     def in_float(self, rows: list[Index], panels: list[Value]) -> None:
         lanes = self.isa.lanes
         firsts = [panel + place * lanes for panel in panels for place in range(PANEL)]
-        sums = [[Variable(self.bias.at(first * 4).load(vector(F32, lanes))) for first in firsts] for _ in rows]
+        sums = [[Variable(self.bias.at(first * 4).load(ir.vector(F32, lanes))) for first in firsts] for _ in rows]
         weights = [self.floats.at((panel - self.fixed) * self.inputs * 4) for panel in panels]
-        for start, unrolled in blocks(self.inputs, (4, 1)):
+        for start, unrolled in ir.blocks(self.inputs, (4, 1)):
             for index in (start + step for step in range(unrolled)):
                 states = [self.x.at((row * self.inputs + index) * 4).load(F32).splat(lanes) for row in rows]
                 for place, column in enumerate(self._words(weights, index, F32)):
@@ -150,10 +133,12 @@ class _Tiles:
         weights = [self.codes.at(panel * inputs * 2) for panel in panels]
         scales = [self.scales.at(panel * spans * 4) for panel in panels]
         so_far = [Variable(self.bias.at(panels[0] * 4)) for _ in rows]
-        with loop(spans) as number:
+        with ir.loop(spans) as number:
             first = number * self.span
-            sums = [[Variable(constant(vector(I32, isa.lanes), 0)) for _ in range(PANEL * len(panels))] for _ in rows]
-            with loop((inputs - first).min(self.span) if inputs % self.span else self.span, GROUP) as group:
+            sums = [
+                [Variable(ir.constant(ir.vector(I32, isa.lanes), 0)) for _ in range(PANEL * len(panels))] for _ in rows
+            ]
+            with ir.loop((inputs - first).min(self.span) if inputs % self.span else self.span, GROUP) as group:
                 own = [panel.at((first + group) * (2 * PANEL * isa.lanes)) for panel in weights]
                 codes = [self._group(row, first + group) for row in rows]
                 for pair in range(GROUP // 2):
@@ -176,7 +161,7 @@ class _Tiles:
         for panel in panels:
             words = panel.at(index * (PANEL * self.isa.bytes))
             for place in range(PANEL):
-                yield words.at(place * self.isa.bytes).load(vector(element, self.isa.lanes))
+                yield words.at(place * self.isa.bytes).load(ir.vector(element, self.isa.lanes))
 
     def _output(self, row: Index, first: Value) -> Value:
         return self.out.at((row * self.outputs + first) * 4)

@@ -4,21 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from sparsegate.engines.cpu.ir import (
-    I8,
-    I16,
-    I32,
-    I64,
-    Index,
-    Value,
-    Variable,
-    as_value,
-    blocks,
-    either,
-    round_up,
-    vector,
-    when,
-)
+from sparsegate.engines.cpu import ir
+from sparsegate.engines.cpu.ir import I8, I16, I32, I64, Index, Value, Variable, round_up
 from sparsegate.engines.cpu.isa import Avx2, Isa
 from sparsegate.engines.cpu.kernels.int8_runs import CHUNK, SEGMENT_CHUNKS, Runs, run_lengths
 from sparsegate.engines.cpu.kernels.quantizer import Coding
@@ -52,26 +39,26 @@ class Tile:
         chunks = round_up(inputs, CHUNK if self.packed else QUAD) // CHUNK
         done: Index = 0
         if runs:
-            for chunk, _ in blocks(runs.end(), [SEGMENT_CHUNKS]):
+            for chunk, _ in ir.blocks(runs.end(), [SEGMENT_CHUNKS]):
                 self._add_segment(chunk, runs.length(chunk))
             done = runs.end() & -SEGMENT_CHUNKS
-        for chunk, _ in blocks(chunks, [1], done):
+        for chunk, _ in ir.blocks(chunks, [1], done):
             self._add_widened(chunk * self.steps, self.steps)
         if not self.packed and (rest := round_up(inputs, QUAD) % CHUNK // QUAD):
-            with when(done <= chunks):
+            with ir.when(done <= chunks):
                 self._add_widened(chunks * self.steps, rest)
 
     def _add_segment(self, chunk: Index, run: Value) -> None:
         """These branches depend on the data, but every panel repeats them, and the weights are read in order."""
         longest, *shorter = run_lengths(self.packed)
-        with either(run.equals(longest)) as (usually, otherwise):
+        with ir.either(run.equals(longest)) as (usually, otherwise):
             with usually:
                 self._add_in_16_bits(chunk, longest)
             with otherwise:
                 for length in shorter:
-                    with when(run.equals(length)):
+                    with ir.when(run.equals(length)):
                         self._add_in_16_bits(chunk, length)
-                with when(run.equals(0)):
+                with ir.when(run.equals(0)):
                     self._add_widened(chunk * self.steps, SEGMENT_CHUNKS * self.steps)
 
     def _add_widened(self, first: Index, count: int) -> None:
@@ -100,7 +87,7 @@ class Tile:
                 short.clear()
 
     def _pinned(self, value: Index) -> Value:
-        return value.pinned() if self.isa.pairs and isinstance(value, Value) else as_value(value)
+        return value.pinned() if self.isa.pairs and isinstance(value, Value) else ir.as_value(value)
 
     def _operands(self, first: Index, count: int) -> Iterator[tuple[Variable, Value, Value]]:
         """Every multiplication of `count` steps: the sum that it adds to, its unsigned bytes and its signed bytes."""
@@ -113,11 +100,11 @@ class Tile:
 
         def stored(chunk: int, index: int) -> list[Value]:
             offset = (chunk * vectors + index) * (2 * isa.bytes)
-            return [start.at(in_weights).at(offset).load(vector(I8, isa.bytes)) for start in self.weights]
+            return [start.at(in_weights).at(offset).load(ir.vector(I8, isa.bytes)) for start in self.weights]
 
         def splat(source: Value) -> Value:
             word = I64 if self.packed else I32
-            words = source.load(vector(word, size * 8 // word.width))
+            words = source.load(ir.vector(word, size * 8 // word.width))
             return words.shuffle(lane % words.lanes for lane in range(isa.bytes * 8 // word.width)).split(I8)
 
         places: list[Value] = []

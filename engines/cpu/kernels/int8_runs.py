@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsegate.engines.cpu.ir import I8, I16, I32, I64, Index, Value, Variable, call, constant, loop, vector
+from sparsegate.engines.cpu import ir
+from sparsegate.engines.cpu.ir import I8, I16, I32, I64, Index, Value, Variable
 from sparsegate.engines.cpu.kernels.quantizer import SEGMENT, Coding
 
 GROUP = 4  # rows that are checked together
@@ -80,11 +81,11 @@ class Runs:
 
     def find(self, rows: list[Value], chunks: int, limits: Value, coding: Coding, packed: bool) -> None:
         lengths, gaining = run_lengths(packed), Variable(0)
-        with loop(chunks - 1, SEGMENT_CHUNKS) as chunk:
+        with ir.loop(chunks - 1, SEGMENT_CHUNKS) as chunk:
             own_limits = limits.at((chunk + int(coding is not Coding.UNSIGNED)) * (4 * len(lengths)))
-            codes = [row.at(chunk * CHUNK).load(vector(I8, SEGMENT)) for row in rows]
+            codes = [row.at(chunk * CHUNK).load(ir.vector(I8, SEGMENT)) for row in rows]
             norms = _norms([abs(own) for own in codes] if coding is Coding.SIGNED else codes, packed)
-            longest = constant(I8, 0)
+            longest = ir.constant(I8, 0)
             for index, length in reversed(list(enumerate(lengths))):
                 over = functools.reduce(Value.max, norms[length]) > own_limits.at(index * 4).load(I32)
                 longest = over.bits().differs(0).select(longest, length)
@@ -101,7 +102,7 @@ def _norms(rows: list[Value], packed: bool) -> dict[int, list[Value]]:
     halves, chunks = [], []
     for start in (0, CHUNK):
         inputs = [row.shuffle(order[start : start + CHUNK]).convert("zext", I16) for row in rows]
-        pairs = [call("llvm.x86.avx2.pmadd.wd", vector(I32, 8), x, x) for x in inputs]
+        pairs = [ir.call("llvm.x86.avx2.pmadd.wd", ir.vector(I32, 8), x, x) for x in inputs]
         a, b = (
             left.shuffle((0, 1, 8, 9, 4, 5, 12, 13), right) + left.shuffle((2, 3, 10, 11, 6, 7, 14, 15), right)
             for left, right in (pairs[:2], pairs[2:])

@@ -3,19 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from sparsegate.engines.cpu.ir import (
-    I32,
-    Index,
-    Value,
-    Variable,
-    as_value,
-    constant,
-    loop,
-    minimum,
-    round_up,
-    vector,
-    when,
-)
+from sparsegate.engines.cpu import ir
+from sparsegate.engines.cpu.ir import I32, Index, Value, Variable, round_up
 from sparsegate.engines.cpu.isa import Isa
 from sparsegate.engines.cpu.kernels import int8_signs as signs
 from sparsegate.engines.cpu.kernels.int8_dot import Tile
@@ -41,7 +30,7 @@ def quantize_rows(isa: Isa, coding: Coding, rows: Rows) -> Value:
     """Gives nonzero if a NaN was met."""
     inputs, met_nan, terms = rows.layer.inputs, Variable(0), (rows.term("multiplier"), rows.input_scale)
     masks, stride = code_layout(inputs, coding)
-    with loop(rows.count) as row:
+    with ir.loop(rows.count) as row:
         met_nan.value |= quantize(isa, coding, inputs, *terms, rows.input(row), rows.scratch.at(row * stride), masks)
     return met_nan.value
 
@@ -59,7 +48,7 @@ class Codes:
 
     def group(self, top: Index) -> list[Value]:
         """A short group repeats its last row."""
-        return [self.row(minimum(top + below, self.rows.count - 1)) for below in range(GROUP)]
+        return [self.row(ir.minimum(top + below, self.rows.count - 1)) for below in range(GROUP)]
 
     def shortfall(self, number: Index) -> Value:
         return self.row(number).at(self.width * 2)
@@ -74,7 +63,7 @@ class Codes:
 def int8_tiles(isa: Isa, coding: Coding, packed: bool, rows: Rows) -> None:
     codes, tiles = Codes(rows, *code_layout(rows.layer.inputs, coding)), _Tiles(isa, coding, packed)
     if coding is Coding.MAGNITUDE and rows.count != 1:
-        with loop(rows.count, GROUP) as top:
+        with ir.loop(rows.count, GROUP) as top:
             codes.lift(top).store(signs.try_lifting(codes.group(top), codes.width))
         replace(tiles, coding=Coding.UNSIGNED, lifted=True).multiply(codes)
         tiles = replace(tiles, lifted=False)
@@ -96,12 +85,12 @@ class _Tiles:
         has_runs = isa.pairs and rows.count != 1 and chunks > 1
 
         def wanted(row: Index) -> Value:
-            return as_value(1) > 0 if self.lifted is None else (codes.lift(row).load(I32) >= 0).equals(self.lifted)
+            return ir.as_value(1) > 0 if self.lifted is None else (codes.lift(row).load(I32) >= 0).equals(self.lifted)
 
         if has_runs:
-            with loop(rows.count - (tallest - 1), GROUP) as top, when(wanted(top)):
+            with ir.loop(rows.count - (tallest - 1), GROUP) as top, ir.when(wanted(top)):
                 codes.runs(top).find(codes.group(top), chunks, rows.term("limits"), self.coding, self.packed)
-        with loop(rows.count) as row, when(wanted(row)):
+        with ir.loop(rows.count) as row, ir.when(wanted(row)):
             if self.coding is Coding.SIGNED:
                 signs.add_complements(codes.row(row), codes.width)
             elif self.coding is Coding.MAGNITUDE:
@@ -119,7 +108,7 @@ class _Tiles:
 
     def _start(self, codes: Codes, top: Index, below: int, first: Index) -> Value:
         """A sum starts from minus what the coding will add to it."""
-        zero = constant(vector(I32, self.isa.lanes), 0)
+        zero = ir.constant(ir.vector(I32, self.isa.lanes), 0)
         if self.coding is Coding.MAGNITUDE:
             return zero + codes.shortfall(top + below).load(I32)
         if self.coding is Coding.UNSIGNED and not self.lifted:

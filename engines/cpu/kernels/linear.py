@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from sparsegate.engines.cpu import ir
 from sparsegate.engines.cpu.abi import LIVE_COLUMNS
-from sparsegate.engines.cpu.ir import Index, Value, Variable, as_value, either, kernel
+from sparsegate.engines.cpu.ir import Index, Value, Variable
 from sparsegate.engines.cpu.isa import Isa
 from sparsegate.engines.cpu.kernels import int8_runs, int8_tiles, live_columns, packing
 from sparsegate.engines.cpu.kernels.activations import activate
@@ -32,7 +33,7 @@ class PackedLayer:
 
     def __init__(self, linear: Linear, isa: Isa, place: Place, non_negative: bool, often_zero: bool) -> None:
         self.linear, self.isa, self.place = linear, isa if linear.is_int8 else isa.for_floats, place
-        self.outputs, self.inputs = linear.weight.shape
+        self.outputs, self.inputs = map(int, linear.weight.shape)
         _check(linear)
         if linear.is_int8:
             self.kind = PACKED if isa.shuffles and linear.is_two_four else INT8_TILES
@@ -83,20 +84,20 @@ class PackedLayer:
                 _float_layer(self.isa, self.kind, 0, *common)
 
         if single and isinstance(count, Value) and self.kind != FLOAT_HEAD:
-            with either(count.equals(1)) as (one, many):
+            with ir.either(count.equals(1)) as (one, many):
                 with one:
                     run(1)
                 with many:
                     run(count)
         else:
-            run(1 if count == 1 else as_value(count))
+            run(1 if count == 1 else ir.as_value(count))
         self._activate(out, out_stride, count)
         return met_nan.value
 
     def apply_to_pointers(self, pointers: Value, taps: int, out: Value, count: Index) -> None:
         """For float tiles: each row is `taps` pointers, to equal shares of its inputs."""
         layer, arrays = self._layer(2 * taps, self.outputs), map(self.place, (self._tiles, self._terms))
-        _float_layer(self.isa, self.kind, taps, layer, *arrays, pointers, out, pointers, as_value(count))
+        _float_layer(self.isa, self.kind, taps, layer, *arrays, pointers, out, pointers, ir.as_value(count))
         self._activate(out, self.outputs, count)
 
     def _layer(self, x_stride: int, out_stride: int) -> Layer:
@@ -104,7 +105,7 @@ class PackedLayer:
 
     def _activate(self, out: Value, stride: int, count: Index) -> None:
         if self._slope > 1:
-            activate(self.isa.for_floats, self.linear.activation, self.outputs, stride, out, out, as_value(count))
+            activate(self.isa.for_floats, self.linear.activation, self.outputs, stride, out, out, ir.as_value(count))
 
     @cached_property
     def _weight(self) -> packing.Array:
@@ -151,22 +152,22 @@ def _check(linear: Linear) -> None:
         raise Unsupported(f"layer {linear.name} has a weight of -128: quantize to the symmetric range [-127, 127]")
 
 
-@kernel
+@ir.kernel
 def _live_columns(isa: Isa, int8: bool, *arguments: Any) -> Index:
     return live_columns.live_columns(isa, int8, Rows(*arguments))
 
 
-@kernel
+@ir.kernel
 def _quantize(isa: Isa, coding: Coding, *arguments: Any) -> Value:
     return int8_tiles.quantize_rows(isa, coding, Rows(*arguments))
 
 
-@kernel
+@ir.kernel
 def _int8_tiles(isa: Isa, coding: Coding, packed: bool, *arguments: Any) -> None:
     int8_tiles.int8_tiles(isa, coding, packed, Rows(*arguments))
 
 
-@kernel
+@ir.kernel
 def _float_layer(isa: Isa, kind: str, taps: int, *arguments: Any) -> None:
     if kind == FLOAT_HEAD:
         float_head(Rows(*arguments))

@@ -6,24 +6,8 @@ stored input by input. For each strip of outputs, the live columns are added to 
 
 from dataclasses import dataclass
 
-from sparsegate.engines.cpu.ir import (
-    F32,
-    I8,
-    I32,
-    I64,
-    Index,
-    Value,
-    Variable,
-    as_value,
-    blocks,
-    call,
-    constant,
-    loop,
-    round_up,
-    table,
-    vector,
-    vectors,
-)
+from sparsegate.engines.cpu import ir
+from sparsegate.engines.cpu.ir import F32, I8, I32, I64, Index, Value, Variable, round_up
 from sparsegate.engines.cpu.isa import Isa
 from sparsegate.engines.cpu.kernels.quantizer import SEGMENT, Coding, quantize
 from sparsegate.engines.cpu.kernels.rows import LINE, Rows, odd_lines
@@ -52,18 +36,18 @@ class Live:
 
     def append(self, first: Index, x: Value, is_live: Value, stride: int) -> None:
         """Eight inputs at a time, from a table: a branch on each would be a coin toss."""
-        item, set_bits, bits = 1 if x.element == I8 else 4, table("set_bits", SET_BITS), is_live.bits()
+        item, set_bits, bits = 1 if x.element == I8 else 4, ir.table("set_bits", SET_BITS), is_live.bits()
         for start in range(0, x.lanes, 8):
             mask = bits.unsigned_shift(start) & 0xFF
-            places = set_bits.at(mask * 8).load(vector(I8, 8)).convert("zext", I32)
+            places = set_bits.at(mask * 8).load(ir.vector(I8, 8)).convert("zext", I32)
             if item == 1:  # byte shuffles are 16 wide
-                kept = x.shuffle([*range(start, start + 8)] * 2).lookup(set_bits.at(mask * 8).load(vector(I8, 16)))
+                kept = x.shuffle([*range(start, start + 8)] * 2).lookup(set_bits.at(mask * 8).load(ir.vector(I8, 16)))
             else:
                 kept = x.shuffle(range(start, start + 8)).lookup(places)
             self.values.at(self.count.value * item).store(kept)
-            offsets = (places + as_value(first + start).convert("trunc", I32)) * stride
+            offsets = (places + ir.as_value(first + start).convert("trunc", I32)) * stride
             self.offsets.at(self.count.value * 4).store(offsets)
-            self.count.value += call("llvm.ctpop.i64", I64, mask)
+            self.count.value += ir.call("llvm.ctpop.i64", I64, mask)
 
     def column(self, strip: Value, place: Value) -> Value:
         return strip.at(self.offsets.at(place * 4).load(I32).convert("zext", I64))
@@ -79,26 +63,26 @@ def live_columns(isa: Isa, int8: bool, rows: Rows) -> Index:
     group = 4 if int8 else 1
     if int8:
         met_nan = quantize(isa, Coding.UNSIGNED, inputs, rows.term("multiplier"), rows.input_scale, rows.x, codes)
-        with loop(inputs, SEGMENT) as first:
-            x = codes.at(first).load(vector(I8, SEGMENT))
+        with ir.loop(inputs, SEGMENT) as first:
+            x = codes.at(first).load(ir.vector(I8, SEGMENT))
             live.append(first, x, x.differs(0), stride)
         # Fill the last group with zeros, times the first column.
-        live.values.at(live.count.value).store(constant(I32, 0))
-        live.offsets.at(live.count.value * 4).store(constant(vector(I32, group), 0))
+        live.values.at(live.count.value).store(ir.constant(I32, 0))
+        live.offsets.at(live.count.value * 4).store(ir.constant(ir.vector(I32, group), 0))
         live.count.value = round_up(live.count.value, group)
     else:
-        for index, x, _ in vectors(rows.x, inputs, 8):
+        for index, x, _ in ir.vectors(rows.x, inputs, 8):
             live.append(index, x, x.differs(0) | x.is_nan(), stride)
 
     # Past its end, the list names the start of the next strip, for fetching early.
     lines = range(0, strip_outputs * item, LINE)
     ahead = AHEAD // len(lines)
-    live.offsets.at(live.count.value * 4).store(live.offsets.load(vector(I32, ahead)) + strip_outputs * item)
+    live.offsets.at(live.count.value * 4).store(live.offsets.load(ir.vector(I32, ahead)) + strip_outputs * item)
 
-    for start, _ in blocks(round_up(layer.outputs, strip_outputs), [strip_outputs]):
-        strip, zero = rows.weights.at(start * item), constant(vector(I32 if int8 else F32, isa.lanes), 0)
+    for start, _ in ir.blocks(round_up(layer.outputs, strip_outputs), [strip_outputs]):
+        strip, zero = rows.weights.at(start * item), ir.constant(ir.vector(I32 if int8 else F32, isa.lanes), 0)
         sums = [Variable(zero) for _ in range(STRIP_VECTORS)]
-        with loop(live.count.value, group) as place:
+        with ir.loop(live.count.value, group) as place:
             for later in range(ahead, ahead + group):
                 for line in lines:
                     live.column(strip, place + later).at(line).prefetch()
@@ -111,7 +95,7 @@ def live_columns(isa: Isa, int8: bool, rows: Rows) -> Index:
 
 def _add_floats(isa: Isa, sums: list[Variable], values: Value, columns: list[Value]) -> None:
     for index, total in enumerate(sums):
-        weights = columns[0].at(index * isa.bytes).load(vector(F32, isa.lanes))
+        weights = columns[0].at(index * isa.bytes).load(ir.vector(F32, isa.lanes))
         total.value = weights.fma(values.load(F32), total.value)
 
 
@@ -119,7 +103,7 @@ def _add_bytes(isa: Isa, sums: list[Variable], values: Value, columns: list[Valu
     """Interleave four columns by bytes and then by pairs, so that each 32-bit lane holds one output's weights."""
     x = values.load(I32).splat(isa.lanes).split(I8)
     for part in range(STRIP_VECTORS // 4):
-        a, b, c, d = (column.at(part * isa.bytes).load(vector(I8, isa.bytes)) for column in columns)
+        a, b, c, d = (column.at(part * isa.bytes).load(ir.vector(I8, isa.bytes)) for column in columns)
         halves = zip(_interleave(a, b, 1), _interleave(c, d, 1), strict=True)
         quads = [quad for left, right in halves for quad in _interleave(left, right, 2)]
         for total, quad in zip(sums[4 * part : 4 * part + 4], quads, strict=True):

@@ -7,7 +7,8 @@ leaves unchanged is then already where the next window looks for it.
 
 from dataclasses import dataclass
 
-from sparsegate.engines.cpu.ir import Index, Value, as_value
+from sparsegate.engines.cpu import ir
+from sparsegate.engines.cpu.ir import Index, Value
 from sparsegate.engines.cpu.isa import Isa
 
 
@@ -21,7 +22,7 @@ class Matrix:
     def _place(self, row: Index) -> Index:
         if not self.period:
             return row
-        place = as_value(self._turn + row * self.period)
+        place = ir.as_value(self._turn + row * self.period)
         return (place < self._places).select(place, place - self._places)
 
     def row(self, row: Index) -> Value:

@@ -2,23 +2,9 @@
 
 import functools
 
+from sparsegate.engines.cpu import ir
 from sparsegate.engines.cpu.abi import PYTHON_RECORD, RECORD_OFFSET, Status
-from sparsegate.engines.cpu.ir import (
-    I8,
-    I32,
-    I64,
-    POINTER,
-    Baseline,
-    Function,
-    Index,
-    Value,
-    Variable,
-    constant,
-    define,
-    loop,
-    return_if,
-    when,
-)
+from sparsegate.engines.cpu.ir import I8, I32, I64, POINTER, Baseline, Function, Index, Value, Variable
 
 CONTIGUOUS, WRITABLE = 0x1, 0x400
 
@@ -26,14 +12,14 @@ CONTIGUOUS, WRITABLE = 0x1, 0x400
 @functools.cache
 def python_entry() -> Function:
     def entry(itself: Value, arguments: Value, count: Value, _: Value) -> Value:
-        record, result = itself.at(RECORD_OFFSET), Variable(constant(POINTER, 0))
-        status = define(Baseline(), _call, [POINTER, POINTER, I64, POINTER], inline=True)(
+        record, result = itself.at(RECORD_OFFSET), Variable(ir.constant(POINTER, 0))
+        status = ir.define(Baseline(), _call, [POINTER, POINTER, I64, POINTER], inline=True)(
             record, arguments, count, result.address
         )
-        return_if(status < 0, result.value.address)
+        ir.return_if(status < 0, result.value.address)
         return _word(record, "PyLong_FromSsize_t", POINTER).invoke(status)
 
-    return define(Baseline(), entry, [POINTER, POINTER, I64, POINTER], "sparsegate_python_call")
+    return ir.define(Baseline(), entry, [POINTER, POINTER, I64, POINTER], "sparsegate_python_call")
 
 
 def _word(record: Value, name: str, kind: object = I64) -> Value:
@@ -45,7 +31,7 @@ def _call(record: Value, arguments: Value, count: Value, made: Value) -> Index:
     word = functools.partial(_word, record)
 
     def require(condition: Value) -> None:
-        return_if(~condition, Status.DECLINED.value)
+        ir.return_if(~condition, Status.DECLINED.value)
 
     def api(name: str, *values: Index) -> Value:
         return word(name, POINTER).invoke(*values, result=POINTER)
@@ -66,29 +52,29 @@ def _call(record: Value, arguments: Value, count: Value, made: Value) -> Index:
     features, shape = array(arguments.load(POINTER), word("axes"), CONTIGUOUS)
     rows = shape.load(I64)
     require(rows <= word("most_rows"))
-    with loop(word("axes") - 1) as axis:
+    with ir.loop(word("axes") - 1) as axis:
         require(shape.at(axis * 8 + 8).load(I64).equals(record.at((axis + len(PYTHON_RECORD)) * 8).load(I64)))
 
     made.store(arguments.at(8).load(POINTER))
     fresh = made.load(I64).equals(word("none"))
-    with when(fresh):
+    with ir.when(fresh):
         sizes = Variable(rows.splat(1).shuffle((0, 1), word("outputs").splat(1)))
         api("Py_IncRef", word("float32"))  # PyArray_Empty takes over a reference
-        made.store(api("PyArray_Empty", constant(I32, 2), sizes.address, word("float32"), constant(I32, 0)))
-        return_if(made.load(I64).equals(0), -1)
+        made.store(api("PyArray_Empty", ir.constant(I32, 2), sizes.address, word("float32"), ir.constant(I32, 0)))
+        ir.return_if(made.load(I64).equals(0), -1)
     out, out_shape = array(made.load(POINTER), 2, CONTIGUOUS | WRITABLE)
     require(out_shape.load(I64).equals(rows) & out_shape.at(8).load(I64).equals(word("outputs")))
     # An error names the feature at fault, which an overlapping `out` could have overwritten by then.
     require((features + rows * word("inputs") * 4 <= out) | (out + rows * word("outputs") * 4 <= features))
 
     # One row keeps the GIL: getting it back from another thread can take milliseconds.
-    thread = Variable(constant(POINTER, 0))
-    with when(rows > 1):
+    thread = Variable(ir.constant(POINTER, 0))
+    with ir.when(rows > 1):
         thread.value = api("PyEval_SaveThread")
     status = word("function", POINTER).invoke(word("context"), features, out, rows)
-    with when(rows > 1):
+    with ir.when(rows > 1):
         api("PyEval_RestoreThread", thread.value)
-    with when(fresh):
-        return_if(status.equals(Status.DONE.value), -1)
+    with ir.when(fresh):
+        ir.return_if(status.equals(Status.DONE.value), -1)
         api("Py_DecRef", made.load(POINTER))
     return status

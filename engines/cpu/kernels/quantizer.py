@@ -2,7 +2,8 @@
 
 from enum import Enum
 
-from sparsegate.engines.cpu.ir import Index, Value, Variable, vectors
+from sparsegate.engines.cpu import ir
+from sparsegate.engines.cpu.ir import Index, Value, Variable
 from sparsegate.engines.cpu.isa import Isa
 
 SEGMENT = 32  # inputs quantized at once. A row of bytes is padded to a multiple, with the code for zero
@@ -25,7 +26,7 @@ def quantize(
     The masks of Coding.MAGNITUDE go `masks` bytes after the codes.
     """
     met_nan = Variable(0)
-    for index, values, _ in vectors(x, count, SEGMENT):
+    for index, values, _ in ir.vectors(x, count, SEGMENT):
         scaled = values * multiplier.at(index * 4).load(values.type) / scale
         halves = scaled.shuffle(range(SEGMENT // 2)).is_nan() | scaled.shuffle(range(SEGMENT // 2, SEGMENT)).is_nan()
         met_nan.value |= halves.bits()

@@ -2,21 +2,8 @@
 
 import numpy as np
 
-from sparsegate.engines.cpu.ir import (
-    F32,
-    I1,
-    I32,
-    Index,
-    Value,
-    Variable,
-    constant,
-    cover,
-    kernel,
-    loop,
-    round_up,
-    vector,
-    vectors,
-)
+from sparsegate.engines.cpu import ir
+from sparsegate.engines.cpu.ir import F32, I1, I32, Index, Value, Variable, round_up
 from sparsegate.engines.cpu.isa import Isa
 from sparsegate.engines.cpu.kernels.packing import Array, padded
 from sparsegate.engines.tiers import ProvenRange
@@ -35,14 +22,14 @@ def packed(proven: ProvenRange, most_squares: float | None = None) -> Array:
         )
 
 
-@kernel
+@ir.kernel
 def contains(isa: Isa, features: int, rows: int, features_first: bool, table: Value, x: Value) -> Value:
     """1 if all the rows at `x` are inside. A row's sum has one order, whether it comes alone or in a window."""
     size, inside = round_up(features, LANES) * 4, Variable(1)
     limit = table.at(4 * size).load(F32)
 
     def start(lanes: int) -> tuple[Variable, Variable]:
-        return Variable(constant(vector(F32, lanes), 0)), Variable(constant(vector(I1, lanes), 1))
+        return Variable(ir.constant(ir.vector(F32, lanes), 0)), Variable(ir.constant(ir.vector(I1, lanes), 1))
 
     def add(values: Value, feature: Index, kind: object) -> None:
         center, inverse_scale, low, high = (table.at(feature * 4 + part * size).load(kind) for part in range(4))
@@ -51,15 +38,15 @@ def contains(isa: Isa, features: int, rows: int, features_first: bool, table: Va
         within.value &= (values >= low) & (values <= high)
 
     if features_first:  # a lane for each row
-        for offset, kind in cover(rows, isa.lanes):
+        for offset, kind in ir.cover(rows, isa.lanes):
             squares, within = start(kind.count)
-            with loop(features) as feature:
+            with ir.loop(features) as feature:
                 add(x.at(feature * rows * 4 + offset).load(kind), feature, F32)
             inside.value &= (~(within.value & (squares.value <= limit))).bits().equals(0).bits()
     else:
-        with loop(rows) as row:
+        with ir.loop(rows) as row:
             squares, within = start(LANES)
-            for index, values, _ in vectors(x.at(row * features * 4), features, LANES):
+            for index, values, _ in ir.vectors(x.at(row * features * 4), features, LANES):
                 add(values, index, values.type)
             inside.value &= ((~within.value).bits().equals(0) & (squares.value.total() <= limit)).bits()
     return inside.value
@@ -67,7 +54,7 @@ def contains(isa: Isa, features: int, rows: int, features_first: bool, table: Va
 
 def not_finite(x: Value, count: Index) -> Value:
     """NaN and the infinities are the floats whose exponent bits are all set."""
-    exponent, largest = 0x7F800000, Variable(constant(vector(I32, LANES), 0))
-    for _, values, _ in vectors(x, count, LANES):
+    exponent, largest = 0x7F800000, Variable(ir.constant(ir.vector(I32, LANES), 0))
+    for _, values, _ in ir.vectors(x, count, LANES):
         largest.value = largest.value.max(values.convert("bitcast", I32) & exponent)
     return largest.value.equals(exponent).bits().differs(0)

@@ -1,26 +1,10 @@
 """The recurrence of an LSTM or a GRU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from sparsegate.engines.cpu.ir import (
-    F32,
-    I32,
-    POINTER,
-    Index,
-    Value,
-    Variable,
-    as_value,
-    call,
-    constant,
-    copy,
-    kernel,
-    loop,
-    minimum,
-    repeat,
-    round_up,
-    vector,
-)
+from sparsegate.engines.cpu import ir
+from sparsegate.engines.cpu.ir import F32, I32, POINTER, Index, Value, Variable, round_up
 from sparsegate.engines.cpu.isa import Isa
 from sparsegate.engines.cpu.kernels import gate_products, gates
 from sparsegate.engines.cpu.kernels.gate_products import GateProducts
@@ -42,9 +26,9 @@ class Products:
     def chunks(self, first: Index, stop: Index, coarse: Index) -> Iterator[tuple[Value, Value, GateProducts, Value]]:
         """Loop over (first state, count, their products, the chunk's number). States before `coarse` are coarse."""
         state, number = Variable(first), Variable(0)
-        for products, end in ((self.coarse, minimum(coarse, stop)), (self.fine, stop)):
+        for products, end in ((self.coarse, ir.minimum(coarse, stop)), (self.fine, stop)):
             if products:
-                with repeat(lambda: state.value < end):  # noqa: B023
+                with ir.repeat(lambda: state.value < end):  # noqa: B023
                     count = (end - state.value).min(CHUNK)
                     yield state.value, count, products, number.value
                     state.value += count
@@ -72,9 +56,9 @@ def from_states(products: Products, step: Step) -> None:
 def along_time(op: Recurrent, products: Products, step: Step) -> None:
     """Run each sample's window from a zero state."""
     room = step.samples * round_up(op.width, 2 * step.lanes) * 4
-    call("memset", POINTER, step.scratch, constant(I32, 0), room * 2)
+    ir.call("memset", POINTER, step.scratch, ir.constant(I32, 0), room * 2)
     hidden, cells = Variable(step.scratch), step.scratch.at(room)
-    with loop(step.stop - step.first) as count:
+    with ir.loop(step.stop - step.first) as count:
         row = step.stop - 1 - count if op.backwards else step.first + count
         states = hidden.value, cells, step.target.row(row), cells
         coarse = (row < products.coarse_rows).select(step.samples, 0)
@@ -95,9 +79,9 @@ def in_flight(op: Recurrent, products: Products, state: Value, step: Step) -> No
     states = hidden, cells, step.target.row(0), new_cells
     _advance(step.isa, op, products, inputs, states, (count, products.coarse_rows), 0, step.scratch)
     # Every window grows a tick older. Row 0 stays zero, for the one that begins next.
-    copy(hidden.at(units * 4), step.target.row(0), count * units, step.lanes)
+    ir.copy(hidden.at(units * 4), step.target.row(0), count * units, step.lanes)
     if op.kind == "lstm":
-        copy(cells.at(spaced * 4), new_cells, count * spaced, step.lanes)
+        ir.copy(cells.at(spaced * 4), new_cells, count * spaced, step.lanes)
 
 
 def _advance(
@@ -115,22 +99,24 @@ def _advance(
     `inputs` are their input products, and the floats between those. `states` are the hidden and the cell states before
     the step, and after it. `sequences` are how many there are, and how many of the first are coarse.
     """
-    codes = sums.at(round_up(as_value(minimum(sequences[0], CHUNK)) * op.source.width * 4, LINE) + LINE)
+    codes = sums.at(round_up(ir.as_value(ir.minimum(sequences[0], CHUNK)) * op.source.width * 4, LINE) + LINE)
     for top, count, own, number in products.chunks(0, *sequences):
         own.multiply(states[0].at(top * op.width * 4), sums, codes, count, number + turn)
         functions = gates.FINE if own is products.fine else gates.COARSE
-        _gates(isa.for_floats, op.kind, functions, op.width, inputs[0], as_value(inputs[1]), sums, top, count, *states)
+        _gates(
+            isa.for_floats, op.kind, functions, op.width, inputs[0], ir.as_value(inputs[1]), sums, top, count, *states
+        )
 
 
-@kernel
+@ir.kernel
 def _gates(
     isa: Isa, kind: str, functions: gates.Gates, units: int, inputs: Value, stride: Value, sums: Value, *rest: Value
 ) -> None:
     """Gates are long chains of arithmetic. In short passes, two vectors wide, the CPU overlaps more of them."""
     top, count, hidden, cells, new_hidden, new_cells = rest
-    floats, spaced, gate_count = vector(F32, 2 * isa.lanes), round_up(units, 2 * isa.lanes), gates.COUNTS[kind]
+    floats, spaced, gate_count = ir.vector(F32, 2 * isa.lanes), round_up(units, 2 * isa.lanes), gates.COUNTS[kind]
     # What each computes, from which states, and into which, with the floats between one sequence and the next.
-    passes = {
+    passes: dict[str, list[tuple[Callable[..., Value], Value, int, Value, int]]] = {
         "lstm": [
             (functions.lstm_cell, cells, spaced, new_cells, spaced),
             (functions.lstm_state, new_cells, spaced, new_hidden, units),
@@ -138,7 +124,7 @@ def _gates(
         "gru": [(functions.gru_state, hidden, units, new_hidden, units)],
     }
     for compute, source, source_stride, target, target_stride in passes[kind]:
-        with loop(top + count, start=top) as sequence, loop(units, 2 * isa.lanes) as start:
+        with ir.loop(top + count, start=top) as sequence, ir.loop(units, 2 * isa.lanes) as start:
             rows = inputs.at(sequence * stride * 4), sums.at((sequence - top) * gate_count * units * 4)
             of_input, of_state = (
                 [row.at((units * gate + start) * 4).load(floats) for gate in range(gate_count)] for row in rows

@@ -6,21 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from sparsegate.engines import graph as g
-from sparsegate.engines.cpu.ir import (
-    F32,
-    I64,
-    Index,
-    Value,
-    Variable,
-    as_value,
-    call,
-    constant,
-    copy,
-    first_lanes,
-    loop,
-    vector,
-    vectors,
-)
+from sparsegate.engines.cpu import ir
+from sparsegate.engines.cpu.ir import F32, I64, Index, Value, Variable
 from sparsegate.engines.cpu.kernels import activations
 from sparsegate.engines.cpu.kernels.linear import Place
 from sparsegate.engines.cpu.kernels.matrix import Matrix, Step
@@ -38,41 +25,40 @@ def gather(index: g.Indices, place: Place, step: Step) -> None:
     runs = np.stack([to_row + step.first, to_column, rows[begins], columns[begins], lengths], 1)
     widths = np.minimum(2 ** np.log2(lengths).astype(int), step.lanes) * np.where(rows[begins] < 0, -1, 1)
     for width in map(int, np.unique(widths)):  # negative for runs of zeros
-        table, kind = runs[widths == width], vector(F32, abs(width))
+        table, kind = runs[widths == width], ir.vector(F32, abs(width))
         longest, start = int(table[:, -1].max()), place(table)
-        with loop(table.nbytes, 40) as offset:
+        with ir.loop(table.nbytes, 40) as offset:
             to, at, row, column, length = (start.at(offset + 8 * field).load(I64) for field in range(5))
             targets, sources = step.target.row(to).at(at * 4), step.source.row(row).at(column * 4)
-            with loop(step.samples) as sample, loop(length if longest > abs(width) else 1, abs(width)) as done:
+            with ir.loop(step.samples) as sample, ir.loop(length if longest > abs(width) else 1, abs(width)) as done:
                 first = done.min(length - abs(width)) if longest > abs(width) else 0
-                values = (
-                    sources.at((sample * step.source.width + first) * 4).load(kind) if width > 0 else constant(kind, 0)
-                )
+                source = sources.at((sample * step.source.width + first) * 4)
+                values = source.load(kind) if width > 0 else ir.constant(kind, 0)
                 targets.at((sample * step.target.width + first) * 4).store(values)
 
 
 def concat(step: Step) -> None:
-    with loop(step.stop, start=step.first) as row, loop(step.samples) as sample:
+    with ir.loop(step.stop, start=step.first) as row, ir.loop(step.samples) as sample:
         target = step.target.row(row).at(sample * step.target.width * 4)
         for source in step.sources:
-            copy(target, source.row(row).at(sample * source.width * 4), source.width, step.lanes)
+            ir.copy(target, source.row(row).at(sample * source.width * 4), source.width, step.lanes)
             target = target.at(source.width * 4)
 
 
 def affine(op: g.Affine, place: Place, step: Step) -> None:
     tables = [place(np.pad(x.ravel(), (0, LINE))) for x in (op.scale, op.shift)]
-    with loop(step.stop, start=step.first) as row, loop(step.samples * op.width * 4, op.width * 4) as start:
+    with ir.loop(step.stop, start=step.first) as row, ir.loop(step.samples * op.width * 4, op.width * 4) as start:
         scales, shifts = (table.at(row * (op.width * 4 if len(op.scale) > 1 else 0)) for table in tables)
-        for index, x, valid in vectors(step.source.row(row).at(start), op.width, step.lanes):
+        for index, x, valid in ir.vectors(step.source.row(row).at(start), op.width, step.lanes):
             values = x.fma(scales.at(index * 4).load(x.type), shifts.at(index * 4).load(x.type))
             step.target.row(row).at(start + index * 4).store_first(valid, values)
 
 
 def combine(op: g.Combine, step: Step) -> None:
     join = {"add": operator.add, "multiply": operator.mul}[op.kind]
-    with loop(step.stop, start=step.first) as row:
+    with ir.loop(step.stop, start=step.first) as row:
         target, source, other = (matrix.row(row) for matrix in (step.target, step.source, step.sources[-1]))
-        for index, x, valid in vectors(source, step.samples * op.width, step.lanes):
+        for index, x, valid in ir.vectors(source, step.samples * op.width, step.lanes):
             whole = isinstance(valid, int) and valid == x.lanes
             y = other.at(index * 4).load(x.type) if whole else other.at(index * 4).load_first(valid, x.lanes)
             target.at(index * 4).store_first(valid, join(x, y))
@@ -80,8 +66,8 @@ def combine(op: g.Combine, step: Step) -> None:
 
 def activate(activation: g.Activation, size: int, step: Step) -> None:
     """On every `size` values."""
-    count = as_value(step.samples * (step.target.width // size))
-    with loop(step.stop, start=step.first) as row:
+    count = ir.as_value(step.samples * (step.target.width // size))
+    with ir.loop(step.stop, start=step.first) as row:
         activations.activate(
             step.isa.for_floats, activation, size, size, step.source.row(row), step.target.row(row), count
         )
@@ -89,19 +75,19 @@ def activate(activation: g.Activation, size: int, step: Step) -> None:
 
 def layer_norm(op: g.Normalize, step: Step) -> None:
     size, lanes = op.group, 8  # fixed, so that every instruction set sums in the same order
-    with loop(step.stop, start=step.first) as row, loop(step.samples * op.width * 4, size * 4) as start:
+    with ir.loop(step.stop, start=step.first) as row, ir.loop(step.samples * op.width * 4, size * 4) as start:
         source, target = (matrix.row(row).at(start) for matrix in (step.source, step.target))
 
         def mean(term: Callable[[Value], Value]) -> Value:
-            total = Variable(constant(vector(F32, lanes), 0))
-            for _, x, valid in vectors(source, size, lanes):
-                total.value += first_lanes(valid, lanes).select(term(x), 0)
+            total = Variable(ir.constant(ir.vector(F32, lanes), 0))
+            for _, x, valid in ir.vectors(source, size, lanes):
+                total.value += ir.first_lanes(valid, lanes).select(term(x), 0)
             return total.value.total() / size
 
         center = mean(lambda x: x)
         variance = mean(lambda x: (x - center) * (x - center))
-        scale = center.like(1) / call("llvm.sqrt.f32", F32, variance + op.epsilon)
-        for index, x, valid in vectors(source, size, step.lanes):
+        scale = center.like(1) / ir.call("llvm.sqrt.f32", F32, variance + op.epsilon)
+        for index, x, valid in ir.vectors(source, size, step.lanes):
             target.at(index * 4).store_first(valid, (x - center) * scale)
 
 
@@ -109,14 +95,14 @@ def load_samples(matrix: Matrix, x: Value, samples: Index, transposed: bool, lan
     """Copy the caller's samples into the input's matrix."""
     rows, width = matrix.rows, matrix.width
     side = 4 if min(rows, width) >= 4 else 1
-    with loop(samples) as sample, loop(rows, side if transposed else 1) as top:
+    with ir.loop(samples) as sample, ir.loop(rows, side if transposed else 1) as top:
         source, start = x.at(sample * (rows * width * 4)), sample * width
         if not transposed:
-            copy(matrix.row(top).at(start * 4), source.at(top * width * 4), width, lanes)
+            ir.copy(matrix.row(top).at(start * 4), source.at(top * width * 4), width, lanes)
             return
-        with loop(width, side) as left:
+        with ir.loop(width, side) as left:
             row, column = top.min(rows - side), left.min(width - side)  # the last squares overlap others
-            lines = [source.at(((column + line) * rows + row) * 4).load(vector(F32, side)) for line in range(side)]
+            lines = [source.at(((column + line) * rows + row) * 4).load(ir.vector(F32, side)) for line in range(side)]
             for _ in range(side // 2):
                 halves = zip(lines[:2], lines[2:], strict=True)
                 lines = [one.shuffle(order, other) for one, other in halves for order in ((0, 4, 1, 5), (2, 6, 3, 7))]

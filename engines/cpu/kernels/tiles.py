@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
-from sparsegate.engines.cpu.ir import Index, Value, Variable, blocks, round_up, when
+from sparsegate.engines.cpu import ir
+from sparsegate.engines.cpu.ir import Index, Value, Variable, round_up
 from sparsegate.engines.cpu.isa import Isa
 from sparsegate.engines.cpu.kernels.rows import Rows
 
@@ -27,11 +28,11 @@ def each_tile(
     tallest, widest = (1, 4) if rows.count == 1 else largest or (isa.tile_rows, 1)
     outputs, stride = rows.layer.outputs, rows.layer.out_stride
     padded = round_up(outputs, isa.panel)
-    for first, width in blocks(padded, [panels * isa.panel for panels in _halvings(widest)]):
+    for first, width in ir.blocks(padded, [panels * isa.panel for panels in _halvings(widest)]):
         # Where one tile ends the layer, it leaves out a vector that holds only padding.
         places = range(0, min(width, outputs - first) if isinstance(first, int) else width, isa.lanes)
-        for top, height in blocks(rows.count, _halvings(tallest)):
-            with when(wanted(top)) if wanted else nullcontext():
+        for top, height in ir.blocks(rows.count, _halvings(tallest)):
+            with ir.when(wanted(top)) if wanted else nullcontext():
                 for below, sums in enumerate(multiply(top, height, [first + place for place in places])):
                     for place, total in zip(places, sums, strict=True):
                         whole = padded - width + place + isa.lanes <= stride

@@ -8,22 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsegate.engines.cpu import machine_code
+from sparsegate.engines.cpu import ir, machine_code
 from sparsegate.engines.cpu.abi import Status
-from sparsegate.engines.cpu.ir import (
-    I32,
-    I64,
-    POINTER,
-    Baseline,
-    Function,
-    Value,
-    Variable,
-    define,
-    loop,
-    repeat,
-    return_if,
-    when,
-)
+from sparsegate.engines.cpu.ir import I32, I64, POINTER, Baseline, Function, Value, Variable
 from sparsegate.engines.cpu.kernels.python_entry import python_entry
 from sparsegate.engines.cpu.kernels.ranges import not_finite
 from sparsegate.engines.cpu.python_call import python_call
@@ -76,7 +63,7 @@ class Mailbox:
 
 @functools.cache
 def _native() -> Function:
-    return define(Baseline(), _exchange, [POINTER] * 3 + [I64], "resident_exchange")
+    return ir.define(Baseline(), _exchange, [POINTER] * 3 + [I64], "resident_exchange")
 
 
 def _exchange(state: Value, features: Value, out: Value, rows: Value) -> int:
@@ -84,23 +71,23 @@ def _exchange(state: Value, features: Value, out: Value, rows: Value) -> int:
     inbox, outbox = (state.at(8 * word).load(POINTER) for word in (INBOX, OUTBOX))
     inputs, outputs, limit = (state.at(8 * word).load(I64) for word in (INPUTS, OUTPUTS, LIMIT))
     state.at(8 * ROWS_DONE).store(0)
-    return_if(not_finite(features, rows * inputs), NOT_FINITE)
-    with loop(rows) as row:
+    ir.return_if(not_finite(features, rows * inputs), NOT_FINITE)
+    with ir.loop(rows) as row:
         request = state.at(8 * ANSWERED).load(I64) + 1
-        return_if(request > limit, GONE)
-        with loop(inputs) as place:
+        ir.return_if(request > limit, GONE)
+        with ir.loop(inputs) as place:
             bits = features.at((row * inputs + place) * 4).load(I32).convert("zext", I64)
             inbox.at(8 * place).store_atomic(request << 32 | bits, "monotonic")
         received, spins = Variable(0), Variable(0)
-        with repeat(lambda: received.value < outputs):
-            return_if(spins.value >= outputs + SPINS, WAITING)
+        with ir.repeat(lambda: received.value < outputs):
+            ir.return_if(spins.value >= outputs + SPINS, WAITING)
             spins.value += 1
             got = outbox.at(8 * received.value).load_atomic("acquire")
-            return_if((got >> 32).equals(STOP), GONE)
-            with when((got >> 32).equals(request)):
+            ir.return_if((got >> 32).equals(STOP), GONE)
+            with ir.when((got >> 32).equals(request)):
                 out.at((row * outputs + received.value) * 4).store(got.convert("trunc", I32))
                 received.value += 1
         state.at(8 * ANSWERED).store(request)
         state.at(8 * ROWS_DONE).store(row + 1)
-    return_if(not_finite(out, rows * outputs), Status.OVERFLOW.value)
+    ir.return_if(not_finite(out, rows * outputs), Status.OVERFLOW.value)
     return DONE
