@@ -52,7 +52,7 @@ def gpu_memory() -> str:
     free, total = memory()
     found = f"{free / GIB:.1f} of {total / GIB:.1f} GiB are free"
     if free < LEAST_FREE:
-        raise HostLacks(f"{found} on the card, and a build needs {LEAST_FREE / GIB:.0f}. {driver.MAKE_ROOM}")
+        raise HostLacks(f"{found} on the card, and a build needs {LEAST_FREE // GIB} GiB. {driver.MAKE_ROOM}")
     return found
 
 
@@ -153,5 +153,5 @@ def _version(distribution: str) -> str | None:
 
 
 def _install() -> str:
-    extra = "build" if not driver.has_card() else "gpu12" if driver.cuda_version()[0] == 12 else "gpu"
+    extra = "build" if not driver.has_card() else "gpu12" if driver.cuda_version()[0] < 13 else "gpu"
     return f"Install sparsegate with its `{extra}` extra"
