@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from onnx.numpy_helper import from_array
 
 from sparsegate.engines import targets
 from sparsegate.engines.engine import Floats, Options
@@ -36,8 +37,8 @@ def write_model(path: Path) -> tuple[Floats, Floats]:
     hidden, head = (rng.choice([-1, 1], (rows, WIDTH)) for rows in (WIDTH, OUTPUTS))
     hidden *= rng.permuted(np.tile([0, 0, 1, 1], (hidden.size // 4, 1)), axis=1).reshape(hidden.shape)
     for name, weight in (("hidden", hidden), ("head", head)):
-        arrays = {f"{name}_int8": weight.astype(np.int8), f"{name}_scale": np.ones(len(weight), np.float32)}
-        model.graph.initializer.extend(map(onnx.numpy_helper.from_array, arrays.values(), arrays))
+        model.graph.initializer.append(from_array(weight.astype(np.int8), f"{name}_int8"))
+        model.graph.initializer.append(from_array(np.ones(len(weight), np.float32), f"{name}_scale"))
     onnx.save(model, path)
     features = rng.integers(-2, 3, (BATCH, WIDTH))
     return features.astype(np.float32), (np.clip(features @ hidden.T, 0, 127) @ head.T).astype(np.float32)
