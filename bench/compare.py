@@ -4,10 +4,13 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sparsegate.bench import entrants
 from sparsegate.bench.entrants import PEERS, Entrant
@@ -18,9 +21,33 @@ from sparsegate.engines.baseline import onnx_runtime
 from sparsegate.engines.cpu.engine import CpuEngine
 from sparsegate.engines.engine import Engine, Floats
 from sparsegate.engines.onnx_calls import Run
-from sparsegate.engines.timing import Timing, batches_of, measure
+from sparsegate.engines.timing import Setup, Timing, batches_of, measure
 
 CHECKED_SAMPLES = 32
+
+
+@dataclass(frozen=True)
+class Method:
+    seconds: float  # for each runner at each batch size
+    peers: Sequence[str] = PEERS
+    cold_megabytes: int = 0  # of other memory that is written before each call, as a quote loop's own work does
+
+    def setup(self, own: Setup | None) -> Setup:
+        other = _other_memory(self.cold_megabytes)
+
+        def setup(features: Floats) -> Floats:
+            features = own(features) if own else features
+            if len(other):
+                np.add(other, 1, out=other)
+                features = features.copy()  # the features have just been computed
+            return features
+
+        return setup
+
+
+@cache
+def _other_memory(megabytes: int) -> NDArray[np.int64]:
+    return np.zeros(megabytes << 17, np.int64)
 
 
 def compare(
@@ -32,15 +59,13 @@ def compare(
     module: Any = None,
     *,
     name: str = "release",
-    peers: Sequence[str] = PEERS,
-    seconds: float,
+    method: Method,
     on_batch: Callable[[int], None] = lambda batch: None,
 ) -> Results:
-    """`dense` is the fp32 model's ONNX file and `module` its torch module.
-
-    `inputs` are consecutive samples, and each runner has `seconds` at each batch size.
-    """
-    found = Results()
+    """`dense` is the fp32 model's ONNX file and `module` its torch module. `inputs` are consecutive samples."""
+    found, peers = Results(), method.peers
+    if method.cold_megabytes:
+        found.note(f"Caches are cold: {method.cold_megabytes} MB of other memory are written before each call.")
     inputs = np.resize(inputs, (max(len(inputs), CHECKED_SAMPLES), *inputs.shape[1:]))
     checked = inputs[:CHECKED_SAMPLES]
     expected = dict.fromkeys(("engine", "peer"), onnx_runtime(model, literal=True)(len(checked))(checked))
@@ -70,7 +95,8 @@ def compare(
                         run = prepare(batch)
                         errors[entrant] = _error(entrant.checked_by or run, inputs, batch, expected[entrant.role])
                         runners[entrant.name] = run
-            timings = measure(runners, inputs, batch, seconds * len(runners))
+            setups = {one.name: method.setup(one.setup) for one in errors if one.setup or method.cold_megabytes}
+            timings = measure(runners, inputs, batch, method.seconds * len(runners), setups)
             ends = batch * (inputs[0].nbytes + expected["engine"][0].nbytes)
             entries = [
                 _entry(entrant, timings[entrant.name], error, ends, work.get(entrant.engine, {}).get(batch))

@@ -18,8 +18,9 @@ from sparsegate.engines.engine import Engine, Floats
 from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.lowering import lower
 from sparsegate.engines.onnx_calls import Run
+from sparsegate.engines.timing import Setup
 
-PEERS = ("onnxruntime", "openvino", "torch", "torch-compile", "cuda-graph", "tensorrt")
+PEERS = ("onnxruntime", "openvino", "xnnpack", "torch", "torch-compile", "cuda-graph", "tensorrt")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Entrant:
     engine: Engine | None = None  # where the call runs a whole sample through it
     only_batch_1: bool = False
     checked_by: Run | None = None  # where the timed call cannot answer for one sample on its own
+    setup: Setup | None = None
 
 
 def of_engine(name: str, engine: Engine, model: Path) -> Iterator[Entrant]:
@@ -52,14 +54,15 @@ def of_engine(name: str, engine: Engine, model: Path) -> Iterator[Entrant]:
     def rows(sample: Floats) -> Floats:
         return sample.reshape(-1, window).T if engine.options.features_first else sample.reshape(window, -1)
 
-    def tick(sample: Floats) -> Any:
-        return stream.push(rows(sample)[-1])
+    def newest_row(sample: Floats) -> Floats:
+        return np.ascontiguousarray(rows(sample)[-1])
 
     def replay(sample: Floats) -> Floats:
         # The window arrives after other rows, so that it is the cached path that answers.
         return np.asarray([stream.push(row) for row in np.tile(rows(sample), (2, 1))][-1])[None]
 
-    yield entrant(f"{name} stream", open=lambda: lambda batch: tick, only_batch_1=True, checked_by=replay)
+    pushing = functools.partial(entrant, open=lambda: lambda batch: stream.push, only_batch_1=True, checked_by=replay)
+    yield pushing(f"{name} stream", setup=newest_row)
 
 
 def on_release(
@@ -73,7 +76,12 @@ def on_release(
     found = _runtimes("Q/DQ", "peer", "int8", lambda: model, batches, peers) if quantized else []
     found += _runtimes("static INT8", "peer", "int8", static, batches, [*{*peers} - {"tensorrt"}])  # not symmetric
     found += _runtimes("dynamic INT8", "peer", "int8", dynamic, batches, [*{"onnxruntime"} & {*peers}])
-    return found + _runtimes("fp32", "peer", "fp32", in_float, batches, peers)
+    found += _runtimes("fp32", "peer", "fp32", in_float, batches, peers)
+    if "xnnpack" in peers:
+        for form, graph in (("fp32", in_float), ("dynamic INT8", dynamic), ("static INT8", static)):
+            opened = functools.partial(_xnnpack, model, form, inputs[: graphs.CALIBRATION_SAMPLES])
+            found.append(Entrant(f"XNNPACK {form}", "peer", form.split()[-1].lower(), opened, _size(graph)))
+    return found
 
 
 def on_dense(dense: Path, batches: Sequence[int], peers: Sequence[str]) -> list[Entrant]:
@@ -134,6 +142,12 @@ def _runtimes(
         runtimes["tensorrt"] = ("TensorRT", lambda: tensorrt(graph(), batches))
     chosen = [runtime for peer, runtime in runtimes.items() if peer in peers]
     return [Entrant(f"{name} {form}", role, precision, opened, _size(graph)) for name, opened in chosen]
+
+
+def _xnnpack(model: Path, form: Any, calibration: Floats) -> Prepare:
+    from sparsegate.bench.peers.xnnpack import xnnpack
+
+    return xnnpack(model, form, calibration)
 
 
 def _size(graph: Callable[[], Path]) -> Callable[[], int]:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sparsegate.bench.compare import compare
+from sparsegate.bench.compare import Method, compare
 from sparsegate.bench.results import Results
 from sparsegate.engines.engine import Engine, Floats, rows_of
 from sparsegate.engines.release import Release
@@ -47,8 +47,7 @@ def run_release(
     batches: Sequence[int],
     threads: int,
     targets: Sequence[str],
-    peers: Sequence[str],
-    seconds: float,
+    method: Method,
     progress: Progress,
 ) -> Results:
     found, batches = Results(), list(batches or (1, 8, 256))
@@ -83,8 +82,7 @@ def run_release(
             dense,
             job.dense if job else None,
             name=release.manifest.recipe,
-            peers=peers,
-            seconds=seconds,
+            method=method,
             on_batch=lambda batch: progress(f"Timing batch {batch}", batches.index(batch) / len(batches)),
         )
     found.extend(own)

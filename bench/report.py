@@ -19,7 +19,7 @@ from sparsegate.engines.cuda import gpu
 from sparsegate.parity.report.render import Table, as_markdown
 
 FORMAT_VERSION = 1
-LIBRARIES = ("llvmlite", "numpy", "onnxruntime", "onnxruntime-gpu", "openvino", "torch")
+LIBRARIES = ("ai-edge-litert", "llvmlite", "numpy", "onnxruntime", "onnxruntime-gpu", "openvino", "torch")
 FILES = ("bench.json", "bench.md", "bench.png")
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from sparsegate.engines.engine import Floats
 
 Runner = Callable[[Floats], object]
+Setup = Callable[[Floats], Floats]  # runs before each call and off the clock, and gives the call its argument
 
 ROUNDS = 7
 FEWEST_ROUNDS = 3  # for a runner so slow that one call outlasts its turn
@@ -40,10 +41,13 @@ def batches_of(inputs: Floats, batch: int) -> list[Floats]:
     return [np.array(inputs[start : start + batch], np.float32, order="C") for start in starts]
 
 
-def measure(runners: Mapping[str, Runner], inputs: Floats, batch: int, seconds: float) -> dict[str, Timing]:
+def measure(
+    runners: Mapping[str, Runner], inputs: Floats, batch: int, seconds: float, setups: Mapping[str, Setup] | None = None
+) -> dict[str, Timing]:
     """Time the runners for about `seconds` in all. They take turns, so that a change in the host's speed hits all."""
     batches = batches_of(inputs, batch)
-    feeds = {name: itertools.cycle(batches) for name in runners}
+    feeds: dict[str, Iterator[Floats]] = {name: itertools.cycle(batches) for name in runners}
+    feeds |= {name: map(setup, feeds[name]) for name, setup in (setups or {}).items()}
     rounds: dict[str, list[list[int]]] = {name: [] for name in runners}
     turn = seconds * 1e9 / (ROUNDS * max(len(runners), 1))
     order = np.random.default_rng(0)

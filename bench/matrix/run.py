@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from sparsegate.bench.compare import compare
+from sparsegate.bench.compare import Method, compare
 from sparsegate.bench.matrix.cases import BATCHES, FEATURES, Case, Mlp, Network
 from sparsegate.bench.matrix.mlps import write_mlp
 from sparsegate.bench.results import Results
@@ -37,8 +37,7 @@ def run_matrix(
     batches: Sequence[int],
     full: bool,
     targets: Sequence[str],
-    peers: Sequence[str],
-    seconds: float,
+    method: Method,
     progress: Progress,
 ) -> Results:
     """Without `batches`, each case has its own, or all four if `full`."""
@@ -68,8 +67,7 @@ def run_matrix(
                 sizes,
                 module=module,
                 name=case.name,
-                peers=peers,
-                seconds=seconds,
+                method=method,
                 on_batch=lambda batch: progress(stage, sizes.index(batch) / len(sizes)),  # noqa: B023
             )
             found.extend(own)

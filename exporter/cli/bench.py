@@ -28,13 +28,14 @@ def bench(
     batch: Annotated[list[int] | None, Option(min=1, help="A batch size, once for each.")] = None,
     target: TargetNames = None,
     peer: Annotated[
-        list[str] | None, Option(help="onnxruntime, openvino, torch, torch-compile, cuda-graph or tensorrt.")
+        list[str] | None, Option(help="onnxruntime, openvino, xnnpack, torch, torch-compile, cuda-graph or tensorrt.")
     ] = None,
     threads: Annotated[int, Option(min=1, help="Also time a release's cpu engine on this many threads.")] = 1,
     seconds: Annotated[float, Option(min=0.001, max=600, help="For each runner at each batch size.")] = 0.15,
+    cold: Annotated[int, Option(min=0, max=4096, help="Megabytes of other memory to write before each call.")] = 0,
     out: Annotated[Path, Option(help="The folder for the JSON, the tables and the plot.")] = Path("bench-results"),
 ) -> None:
-    """Time a release's engines beside ONNX Runtime, OpenVINO and torch, on one core."""
+    """Time a release's engines beside ONNX Runtime, OpenVINO, XNNPACK and torch, on one core."""
     if matrix == (release is not None):
         raise BadInput("give either a release or --matrix")
     if matrix and (model or threads > 1):
@@ -45,13 +46,14 @@ def bench(
         raise BadInput("--config and --data need --model CKPT")
 
     from sparsegate.bench import report
+    from sparsegate.bench.compare import Method
     from sparsegate.bench.entrants import PEERS
     from sparsegate.engines.release.store import outside_releases
 
     outside_releases(out)
     if unknown := [name for name in peer or () if name not in PEERS]:
         raise BadInput(f"there is no peer '{unknown[0]}'. The peers are: {', '.join(PEERS)}")
-    batches, rest = sorted({*(batch or ())}), (target or (), peer or PEERS, seconds)
+    batches, rest = sorted({*(batch or ())}), (target or (), Method(seconds, peer or PEERS, cold))
     with progress_bars() as progress:
         if release:
             from sparsegate.bench.release import open_job, run_release

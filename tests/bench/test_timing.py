@@ -72,3 +72,13 @@ def test_the_collector_is_back_after_a_failure():
     with pytest.raises(ZeroDivisionError):
         timing.measure({"broken": lambda _: 1 / 0}, INPUTS, 1, 0.01)
     assert gc.isenabled()
+
+
+def test_a_setup_feeds_its_runner_and_is_not_timed(clock):
+    def setup(features):
+        clock.now += 500_000
+        return -features
+
+    found = timing.measure({"own": clock.runner("own", lambda clock: 7)}, INPUTS, 1, 0.05, {"own": setup})
+    assert found["own"].p99 == 7
+    assert all((features <= 0).all() for _, features in clock.calls)
