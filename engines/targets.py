@@ -31,9 +31,11 @@ def build(target: str, spec: EngineSpec, folder: Path) -> None:
     if target == "cpu":
         cpu.build_tiers(spec, folder)
     else:
-        tiered.build(backend(target), spec, folder)
+        tiered.build(backend(target), spec.served_by(target), folder)
 
 
 def load(target: str, spec: EngineSpec, folder: Path) -> Engine:
     """Open what `build` wrote."""
-    return cpu.load_tiers(spec, folder) if target == "cpu" else tiered.load(backend(target), spec, folder)
+    if target == "cpu":
+        return cpu.load_tiers(spec, folder)
+    return tiered.load(backend(target), spec.served_by(target), folder)

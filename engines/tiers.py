@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-MAIN, DENSE = "main", "dense"
+FAST, MAIN, DENSE = "fast", "main", "dense"
 
 
 @dataclass(frozen=True)
@@ -51,15 +51,47 @@ class ProvenRange:
         return inside
 
 
+Face = tuple[float, ...]  # a weight for each output, and then an offset
+Region = tuple[Face, ...]
+
+
+@dataclass(frozen=True)
+class NearTies:
+    """The outputs that lie within `margin` of the edge of a region, across which the decision changes.
+
+    The depth in a region is the least of weights · outputs + offset over its faces. It is negative outside.
+    """
+
+    regions: tuple[Region, ...]
+    softmax: bool = False  # the regions are of the outputs' softmax
+    margin: float = 0.0
+
+    def distance(self, outputs: NDArray[np.float32]) -> NDArray[np.float32]:
+        """For each row of outputs, to the nearest edge."""
+        if self.softmax:
+            powers = np.exp(outputs - outputs.max(1, keepdims=True))
+            outputs = powers / powers.sum(1, keepdims=True)
+        faces = (np.array(region, np.float32) for region in self.regions)
+        nearest: NDArray[np.float32] = np.min([abs((outputs @ one[:, :-1].T + one[:, -1]).min(1)) for one in faces], 0)
+        return nearest
+
+    def contains(self, outputs: NDArray[np.float32]) -> NDArray[np.bool_]:
+        return ~(self.distance(outputs) >= self.margin)
+
+
 @dataclass(frozen=True)
 class Tier:
     name: str
     model: Path  # an ONNX file
     proven_range: ProvenRange | None = None  # the last tier has none: it answers whatever is left
+    near_ties: NearTies | None = None  # only a fast tier has them: it hands over where its own outputs are among them
 
 
 def answering_tier(tiers: Sequence[Tier], rows: NDArray[np.float32]) -> NDArray[np.intp]:
-    """For each sample of `rows`, which is (sample, row, feature), the place of the first tier that may answer it."""
+    """For each sample of `rows`, which is (sample, row, feature), the place of the first tier whose range holds it.
+
+    That tier answers, unless it is a fast one that finds a near tie.
+    """
     allowed = [tier.proven_range.contains(rows).all(1) for tier in tiers if tier.proven_range]
     places: NDArray[np.intp] = np.argmax([*allowed, np.ones(len(rows), bool)], 0)
     return places

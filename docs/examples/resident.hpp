@@ -115,7 +115,7 @@ class Kernel {
     std::uint64_t answered_ = LAST_REQUEST;
 };
 
-// From manifest.json: the "proven_range" of the first of "tiers", and "features_first" of "options".
+// From manifest.json: the "proven_range" of "main" in "tiers", and "features_first" of "options".
 struct ProvenRange {
     std::vector<float> low, high, center, inverse_scale;
     double radius;

@@ -1,13 +1,15 @@
 """The functions that serve samples on one instruction set: each sample goes to its tier, in a batch or in a stream."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from sparsegate.engines.cpu import ir
 from sparsegate.engines.cpu.abi import Status
 from sparsegate.engines.cpu.codegen import Model, ModelCode
 from sparsegate.engines.cpu.data import Data, HotData
+from sparsegate.engines.cpu.hand_over import Queue, QueueLayout
 from sparsegate.engines.cpu.ir import F32, F64, I64, POINTER, Index, Value, Variable, round_up
 from sparsegate.engines.cpu.isa import AVX2, Isa
 from sparsegate.engines.cpu.kernels import decision, ranges
@@ -50,16 +52,20 @@ class Calls:
         self._cache_start = Stream.size(len(models)) + window_bytes
         self.stream_bytes = self._cache_start + (0 if self.stream_reason else first.slide.memory_bytes)
         self.slot_bytes = Slot.size(len(models)) + max(tier.windows.memory_bytes for tier in self.tiers)
+        self._near_ties, self._queue_start = models[0].near_ties, round_up(self.slot_bytes, LINE)
+        if self._near_ties:
+            self._queue = QueueLayout(models[1].windows.tile, self._inputs, self._outputs, isa.lanes)
+            self.slot_bytes = self._queue_start + self._queue.size
 
         def decide(outputs: Value, previous: Value) -> Value:
             return decision.position(rule, self._outputs, outputs, previous)
 
-        self._tier_of = ir.define(isa, self._emit_tier_of, [POINTER] * 2, inline=True)
+        self._in_range = ir.define(isa, self._emit_in_range, [POINTER, POINTER, I64], inline=True)
         self._answer = ir.define(isa, self._emit_answer, [POINTER] * 4 + [I64] * 2, inline=True)
         self.functions = {
             "run": ir.define(isa, self._run, CALL),
             "push": ir.define(isa, self._push, CALL),
-            "tier_of": self._tier_of,
+            "tier_of": ir.define(isa, self._tier_of, [POINTER] * 2),
             "decide": ir.define(isa, decide, [POINTER, F64]),
         }
 
@@ -67,10 +73,44 @@ class Calls:
         bounds = model["weights"].at(self._ranges[tier])
         return ranges.contains(self.isa.for_floats, self._features, rows, self._features_first, bounds, x).differs(0)
 
-    def _emit_tier_of(self, model: Value, sample: Value) -> int:
+    def _emit_in_range(self, model: Value, sample: Value, first: Value) -> int:
+        """The first tier, from `first` on, whose range holds the sample."""
         for tier in range(len(self._ranges)):
-            ir.return_if(self._contains(OpenModel(model), tier, sample, self._window), tier)
+            with ir.when(first <= tier):
+                ir.return_if(self._contains(OpenModel(model), tier, sample, self._window), tier)
         return len(self._ranges)
+
+    def _tier_of(self, model: Value, sample: Value) -> Value:
+        tier = Variable(self._in_range(model, sample, 0))
+        if self._near_ties:
+            with ir.when(tier.value.equals(0)), _claimed(OpenModel(model)) as slot:
+                spare = slot.start.at(self._queue_start)
+                status = self._answer(model, slot.start, sample, spare, 1, 0)
+                with ir.when(status.equals(DONE) & ~self._is_clear(spare)):
+                    tier.value = self._in_range(model, sample, 1)
+        return tier.value
+
+    def _is_clear(self, outputs: Value) -> Value:
+        assert self._near_ties
+        return decision.clear_of(self._near_ties, self._outputs, outputs)
+
+    def _answer_one(
+        self, slot: Slot, out: Value, in_range: Callable[[int], Value], answer: Callable[[Value, Value], Value]
+    ) -> tuple[Value, Value]:
+        """The tier that answers one sample, and its status. `answer` takes a tier and a place for the outputs."""
+        tier, status = Variable(in_range(0)), Variable(DONE)
+        if self._near_ties:
+            with ir.when(tier.value.equals(0)):
+                spare = slot.start.at(self._queue_start)  # `out` may overlap the sample, which the next tier needs
+                status.value = answer(ir.as_value(0), spare)
+                with ir.when(status.value.equals(DONE)), ir.either(self._is_clear(spare)) as (clear, near_tie):
+                    with clear:
+                        ir.copy(out, spare, self._outputs, self.isa.lanes)
+                    with near_tie:
+                        tier.value = in_range(1)
+        with ir.when(not self._near_ties or tier.value > 0):
+            status.value = answer(tier.value, out)
+        return tier.value, status.value
 
     def _emit_answer(self, model: Value, slot: Value, x: Value, out: Value, samples: Value, tier: Value) -> Value:
         """For up to a tile of samples that belong to one tier."""
@@ -84,19 +124,36 @@ class Calls:
         in_bytes, out_bytes, status = 4 * self._inputs, 4 * self._outputs, Variable(DONE)
         ir.return_if(rows <= 0, DONE)
 
-        def tier_of(sample: Value) -> Value:
-            return self._tier_of(model, x.at(sample * in_bytes))
+        def tier_of(sample: Value, first: int = 0) -> Value:
+            return self._in_range(model, x.at(sample * in_bytes), first)
 
-        def answer(first: Value, samples: Index, tier: Value) -> None:
-            places = x.at(first * in_bytes), out.at(first * out_bytes)
-            status.value = self._answer(model, slot.start, *places, samples, tier)
-            _count(slot, tier, samples, status.value)
+        def answer(tier: Index, inputs: Value, outputs: Value, samples: Index) -> Value:
+            done = self._answer(model, slot.start, inputs, outputs, samples, tier)
+            _count(slot, tier, samples, done)
+            return done
+
+        def places(sample: Value) -> tuple[Value, Value]:
+            return x.at(sample * in_bytes), out.at(sample * out_bytes)
+
+        def answer_fast(first: Value, stop: Value) -> None:
+            status.value = self._answer(model, slot.start, *places(first), stop - first, 0)
+            with ir.loop(stop, start=first) as sample, ir.when(status.value.equals(DONE)):  # noqa: SIM117
+                with ir.either(self._is_clear(places(sample)[1])) as (clear, near_tie):
+                    with clear:
+                        _count(slot, 0, 1, status.value)
+                    with near_tie, ir.either((later := tier_of(sample, 1)).equals(1)) as (main, beyond):
+                        with main:
+                            queue.add(places(sample)[0], sample, status)
+                        with beyond:
+                            status.value = answer(later, *places(sample), 1)
 
         lead = out.address - x.address
         separate = (lead >= rows * in_bytes) | (lead + rows * out_bytes <= 0)
         with _claimed(OpenModel(model)) as slot, ir.either(separate) as (apart, overlapping):
             with apart:
                 first, tier = Variable(0), Variable(tier_of(ir.as_value(0)))
+                if self._near_ties:
+                    queue = Queue(self._queue, slot.start.at(self._queue_start), out, partial(answer, 1))
                 with ir.repeat(lambda: (first.value < rows) & status.value.equals(DONE)):
                     own, tile = tier.value, ir.as_value(self.tiers[0].model.windows.tile)
                     for number, code in enumerate(self.tiers[1:], 1):
@@ -107,15 +164,28 @@ class Calls:
                         stop.value += 1
                         with ir.when(stop.value < rows):
                             tier.value = tier_of(stop.value)
-                    answer(first.value, stop.value - first.value, own)
+                    if self._near_ties:
+                        with ir.when(own.equals(0)):
+                            answer_fast(first.value, stop.value)
+                    with ir.when(not self._near_ties or own > 0):
+                        status.value = answer(own, *places(first.value), stop.value - first.value)
                     first.value = stop.value
+                if self._near_ties:
+                    queue.flush(status)
             # No sample may overwrite one that is still to be read. First come those whose outputs end before the next
             # sample begins, in order, and then the others from the last one back.
             with overlapping, ir.loop(2 * rows) as turn:
                 sample = (turn < rows).select(turn, 2 * rows - 1 - turn)
                 early = lead + (sample + 1) * (out_bytes - in_bytes) <= 0
                 with ir.when(early.equals(turn < rows) & status.value.equals(DONE)):
-                    answer(sample, 1, tier_of(sample))
+                    inputs, outputs = places(sample)
+                    answered, status.value = self._answer_one(
+                        slot,
+                        outputs,
+                        partial(tier_of, sample),
+                        lambda tier, to: self._answer(model, slot.start, inputs, to, 1, tier),
+                    )
+                    _count(slot, answered, 1, status.value)
         return status.value
 
     def _push(self, handle: Value, x: Value, out: Value, rows: Value) -> Value:
@@ -127,18 +197,28 @@ class Calls:
             self._take(stream, x.at(number * (4 * self._features)))
         ir.return_if(stream["tick"] < self._window, Status.FILLING.value)
 
-        tick, tier, status = stream["tick"] - 1, ir.as_value(len(self._ranges)), Variable(DONE)
-        for earlier in reversed(range(len(self._ranges))):
-            tier = (tick >= stream.of_tier(earlier).load(I64)).select(earlier, tier)
-        with _claimed(model) as slot:
+        tick = stream["tick"] - 1
+
+        def in_range(first: int) -> Value:
+            tier = ir.as_value(len(self._ranges))
+            for earlier in reversed(range(first, len(self._ranges))):
+                tier = (tick >= stream.of_tier(earlier).load(I64)).select(earlier, tier)
+            return tier
+
+        def answer(tier: Value, to: Value) -> Value:
+            status = Variable(DONE)
             if not self.stream_reason:
                 with ir.when(tier.equals(0)):
-                    status.value = self.tiers[0].latest_answer(cache, out, tick < stream["spoiled_until"])
+                    status.value = self.tiers[0].latest_answer(cache, to, tick < stream["spoiled_until"])
             if self._keeps_window:
                 with ir.when(bool(self.stream_reason) or tier > 0):
-                    status.value = self._answer(model.start, slot.start, self._sample(stream), out, 1, tier)
-            _count(slot, tier, rows.min(1), status.value)
-        return status.value
+                    status.value = self._answer(model.start, slot.start, self._sample(stream), to, 1, tier)
+            return status.value
+
+        with _claimed(model) as slot:
+            tier, status = self._answer_one(slot, out, in_range, answer)
+            _count(slot, tier, rows.min(1), status)
+        return status
 
     def _take(self, stream: Stream, row: Value) -> None:
         model, tick, cached_row = OpenModel(stream["model"]), stream["tick"], Variable(row)
@@ -188,7 +268,7 @@ def _claimed(model: OpenModel) -> Iterator[Slot]:
     slot.start.store_atomic(0, "release")
 
 
-def _count(slot: Slot, tier: Value, samples: Index, status: Value) -> None:
+def _count(slot: Slot, tier: Index, samples: Index, status: Value) -> None:
     """Atomic only so that a reader sees whole numbers: these are a plain load and a plain store."""
     counter = slot.of_tier(tier)
     counter.store_atomic(counter.load_atomic("monotonic") + status.equals(DONE).select(samples, 0), "monotonic")

@@ -19,7 +19,7 @@ from sparsegate.engines.cpu.kernels.ranges import not_finite
 from sparsegate.engines.cpu.kernels.rows import LINE
 from sparsegate.engines.cpu.schedule import Schedule
 from sparsegate.engines.engine import LayerRun
-from sparsegate.engines.tiers import MAIN, ProvenRange
+from sparsegate.engines.tiers import MAIN, NearTies, ProvenRange
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +31,7 @@ class Model:
     name: str = MAIN
     proven_range: ProvenRange | None = None
     seldom: bool = False  # its weights stay in the file, in one layout
+    near_ties: NearTies | None = None
 
     @cached_property
     def windows(self) -> Schedule:

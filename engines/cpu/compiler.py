@@ -113,7 +113,7 @@ def _model(tier: Tier, options: Options) -> Model:
     except Unsupported as error:
         raise error if tier.name == MAIN else Unsupported(f"its {tier.name} tier cannot be built: {error}") from None
     fine_rows = None if dense else fixed_point.fewest_fine_rows(graph, trial_outputs)
-    return Model(graph, fine_rows, tier.name, tier.proven_range, seldom=dense)
+    return Model(graph, fine_rows, tier.name, tier.proven_range, seldom=dense, near_ties=tier.near_ties)
 
 
 def _check(models: Sequence[Model], spec: EngineSpec) -> None:
@@ -127,6 +127,8 @@ def _check(models: Sequence[Model], spec: EngineSpec) -> None:
             raise Unsupported(f"the {model.name} tier has other inputs or outputs than the {models[0].name} tier")
         if model.proven_range and len(model.proven_range.low) != features:
             raise Unsupported(f"the {model.name} tier's range is not of the {features} features of a row")
+        if model.near_ties and {len(face) for region in model.near_ties.regions for face in region} != {outputs + 1}:
+            raise Unsupported(f"the {model.name} tier's near ties are not those of a model of {outputs} outputs")
     if spec.rule and not spec.rule.fits(outputs):
         raise Unsupported(f"the decision rule does not fit a model of {outputs} outputs")
 

@@ -64,7 +64,8 @@ int64_t model_reset(model_stream *); /* forgets every row, as after a gap in the
  * a rule with an exit threshold reads: pass 0 at the start and after a gap. NaN if the rule is a Python function. */
 double model_decide(const model *, const float *outputs, double previous);
 
-/* A sample goes to the first tier whose proven range holds all its rows. The last tier takes the rest, and is slow. */
+/* A sample goes to the first tier whose proven range holds all its rows. The last tier takes the rest, and is slow.
+ * A tier named "fast" also hands over where its own outputs are near a tie, so model_tier_of runs it, uncounted. */
 int64_t model_tiers(void);
 const char *model_tier_name(int64_t tier); /* NULL past the last */
 int64_t model_tier_of(const model *, const float *sample);

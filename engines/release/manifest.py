@@ -8,18 +8,19 @@ from pydantic import BaseModel, ConfigDict
 
 from sparsegate.engines.engine import Options
 from sparsegate.engines.spec import DecisionRule, EngineSpec
-from sparsegate.engines.tiers import MAIN, ProvenRange, Tier
+from sparsegate.engines.tiers import MAIN, NearTies, ProvenRange, Tier
 
 FORMAT_VERSION = 2
 MANIFEST, SEAL = "manifest.json", "manifest.sha256"
 MODEL, DENSE_MODEL, WEIGHTS, PROBE = "model.onnx", "dense.onnx", "compressed.safetensors", "probe.npz"
-VERDICT, REPORT = "parity.json", "report.html"
+FAST_MODEL, VERDICT, REPORT = "fast.onnx", "parity.json", "report.html"
 
 
 class StoredTier(BaseModel):
     name: str
     file: str
     proven_range: ProvenRange | None = None
+    near_ties: NearTies | None = None
 
 
 class SourceFile(BaseModel):
@@ -58,7 +59,7 @@ class Manifest(BaseModel):
     data_sha256: str | None = None
 
     def spec(self, folder: Path) -> EngineSpec:
-        tiers = tuple(Tier(tier.name, folder / tier.file, tier.proven_range) for tier in self.tiers)
+        tiers = tuple(Tier(tier.name, folder / tier.file, tier.proven_range, tier.near_ties) for tier in self.tiers)
         return EngineSpec(tiers, self.options, tuple(self.features), self.rule)
 
 

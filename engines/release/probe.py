@@ -63,7 +63,8 @@ def check(engine: Engine, path: Path) -> str | None:
     """How the engine differs from its record, or None."""
     with np.load(path) as recorded:
         inputs = recorded[INPUTS]
-        handed_over = answering_tier(engine.tiers, rows_of(inputs, engine.options)) > 0
+        tiers = [tier for tier in engine.tiers if not tier.near_ties]
+        handed_over = answering_tier(tiers, rows_of(inputs, engine.options)) > 0
         # Outputs beyond the proven range can be so large that their spread would hide errors on usual samples.
         usual = recorded[f"{engine.target}:{SINGLE}"][~handed_over | handed_over.all()].std()
         later_tiers = {_way_of(tier.name) for tier in engine.tiers[1:]}

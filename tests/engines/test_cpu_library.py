@@ -90,6 +90,11 @@ def test_outputs_that_are_wider_than_the_features_may_overlap_them_too(tmp_path)
     )
 
 
+@pytest.mark.parametrize("kind", ["wide outputs", pytest.param("stream", marks=pytest.mark.slow)])
+def test_a_c_program_with_a_fast_tier(tmp_path, kind):
+    check_guarded(Built.with_near_ties(tmp_path, kind))
+
+
 def test_under_valgrind(stream):
     """Its CPU has no AVX-512, so the library must also see that for itself."""
     check_guarded(stream, tool("valgrind"), "-q", "--error-exitcode=9", "--leak-check=full")

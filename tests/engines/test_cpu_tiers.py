@@ -16,10 +16,10 @@ from onnx_windows import WindowModel
 from sparsegate.engines import targets
 from sparsegate.engines.cpu.engine import CpuEngine
 from sparsegate.engines.cpu.range_test import range_test
-from sparsegate.engines.engine import Options
+from sparsegate.engines.engine import Options, rows_of
 from sparsegate.engines.errors import BadFeatures, Unsupported
 from sparsegate.engines.spec import DecisionRule, EngineSpec
-from sparsegate.engines.tiers import ProvenRange, Tier
+from sparsegate.engines.tiers import ProvenRange, Tier, answering_tier
 
 
 def streamed(engine, rows):
@@ -46,6 +46,38 @@ def test_a_sample_has_the_bits_of_its_tier_alone_in_a_batch_and_in_a_stream(tmp_
     for tier in (0, 2):  # runs that are longer than a tile
         own = built.tiers_of(x) == tier
         np.testing.assert_array_equal(engine(x[own].repeat(20, 0)), expected[own].repeat(20, 0))
+
+
+@pytest.mark.parametrize(
+    ("kind", "softmax", "radii"),
+    [
+        ("mlp", False, (0.8, 2.0)),
+        ("mlp", True, (2.0, 0.8)),  # a near tie may lie beyond the main tier's range
+        ("flat window, features first", False, (0.8, 2.0)),
+        ("stream", False, (0.8, 2.0)),
+    ],
+)
+def test_a_fast_tier_hands_over_the_same_near_ties_on_every_path(tmp_path, kind, softmax, radii):
+    built = Built.with_near_ties(tmp_path, kind, softmax, radii)
+    engine, rows = built.load(), built.rows(600)
+    x = built.windows(rows)
+    expected, counts = built.expected(x), np.bincount(built.tiers_of(x))
+    in_range = np.bincount(answering_tier(built.spec.tiers, rows_of(x, built.spec.options)))[0]
+    assert 0.2 * in_range < counts[0] < 0.8 * in_range
+    for answers in (engine(x), one_by_one(engine, x), streamed(engine, rows)):
+        np.testing.assert_array_equal(answers, expected)
+    assert engine.tier_counts() == dict(zip(["fast", "main", "dense"], 3 * counts, strict=True))
+
+
+def test_other_targets_serve_from_the_main_tier(tmp_path):
+    built = Built.with_near_ties(tmp_path, "mlp")
+    (folder := tmp_path / "onnxruntime").mkdir()
+    targets.build("onnxruntime", built.spec, folder)
+    engine, x = targets.load("onnxruntime", built.spec, folder), built.rows()
+    expected = Built(built.spec.without_fast_tier(), folder).expected(x)
+    np.testing.assert_allclose(engine(x), expected, atol=0.02 * expected.std())
+    assert list(engine.tier_counts()) == ["main", "dense"]
+    assert engine.identity != built.spec.identity
 
 
 @pytest.mark.parametrize("kind", ["mlp", pytest.param("stream", marks=pytest.mark.slow), "flat window, features first"])

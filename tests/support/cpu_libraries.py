@@ -13,7 +13,7 @@ from sparsegate.engines.decisions import DecisionRule
 from sparsegate.engines.engine import Options, rows_of
 from sparsegate.engines.lowering import lower
 from sparsegate.engines.spec import EngineSpec
-from sparsegate.engines.tiers import ProvenRange, Tier, answering_tier
+from sparsegate.engines.tiers import NearTies, ProvenRange, Tier, answering_tier
 
 KINDS = ["mlp", "wide outputs", "flat window", "flat window, features first", "stream", "stream, features first"]
 FEATURES, WINDOW = 20, 6
@@ -52,6 +52,10 @@ class Built:
 
     @classmethod
     def of(cls, folder, kind, radii=(1.5,), seed=0, **fields):
+        return cls.built(replace(cls.spec_of(folder, kind, radii, seed), **fields), folder)
+
+    @staticmethod
+    def spec_of(folder, kind, radii, seed=0):
         """Each tier has other weights, so an answer shows which one gave it."""
         folder.mkdir(exist_ok=True)
         tiers = []
@@ -61,10 +65,24 @@ class Built:
             options = write_model(folder / f"{name}.onnx", kind, seed + number, int8=radius is not None)
             tiers.append(Tier(name, folder / f"{name}.onnx", radius and ball(radius)))
         rule = DecisionRule(entry=0.3, exit=0.1, score_output=1)
-        spec = replace(EngineSpec(tuple(tiers), options, NAMES, rule, this_host_only=True), **fields)
+        return EngineSpec(tuple(tiers), options, NAMES, rule, this_host_only=True)
+
+    @classmethod
+    def built(cls, spec, folder):
         (folder / "cpu").mkdir(exist_ok=True)
         targets.build("cpu", spec, folder / "cpu")
         return cls(spec, folder / "cpu")
+
+    @classmethod
+    def with_near_ties(cls, folder, kind, softmax=False, radii=(0.8, 2.0)):
+        """Its fast tier hands over about half of the samples within its range."""
+        built = cls(cls.spec_of(folder, kind, radii), folder / "cpu")
+        fast, *later = built.spec.tiers
+        outputs = built.outputs_of(fast, built.windows(built.rows(200)))
+        faces = np.random.default_rng(0).standard_normal((2, 2, outputs.shape[1] + 1)) * 0.1 ** np.arange(2)[:, None]
+        ties = NearTies(tuple(tuple(map(tuple, region)) for region in faces.tolist()), softmax)
+        ties = replace(ties, margin=float(np.sort(ties.distance(outputs))[len(outputs) // 2 :][:2].mean()))
+        return cls.built(replace(built.spec, tiers=(replace(fast, near_ties=ties), *later)), folder)
 
     def load(self):
         return targets.load("cpu", self.spec, self.folder)
@@ -79,15 +97,23 @@ class Built:
         return windows_of(rows, self.spec.options, lower(self.spec.tiers[0].model).input_shape)
 
     def tiers_of(self, x):
-        return answering_tier(self.spec.tiers, rows_of(x, self.spec.options))
+        (first, *later), rows = self.spec.tiers, rows_of(x, self.spec.options)
+        tiers = answering_tier(self.spec.tiers, rows)
+        if first.near_ties:
+            tied = np.flatnonzero(tiers == 0)[first.near_ties.contains(self.outputs_of(first, x[tiers == 0]))]
+            tiers[tied] = 1 + answering_tier(later, rows[tied])
+        return tiers
+
+    def outputs_of(self, tier, x):
+        graph, options = lower(tier.model), self.spec.options
+        if len(graph.input_shape) > 2:
+            graph = lower(tier.model, options.window, options.features_first)
+        return graph_engine(graph, options)(x)
 
     def expected(self, x):
         """From an engine of each tier's model alone, and the range test in NumPy."""
-        options, tiers = self.spec.options, self.tiers_of(x)
+        tiers = self.tiers_of(x)
         answers = np.empty((len(x), lower(self.spec.tiers[0].model).outputs), np.float32)
         for number, tier in enumerate(self.spec.tiers):
-            graph = lower(tier.model)
-            if len(graph.input_shape) > 2:
-                graph = lower(tier.model, options.window, options.features_first)
-            answers[tiers == number] = graph_engine(graph, options)(x[tiers == number])
+            answers[tiers == number] = self.outputs_of(tier, x[tiers == number])
         return answers

@@ -1,6 +1,8 @@
-"""A position from one row of outputs, as `engines.decisions` gives it in NumPy."""
+"""A position from one row of outputs, as `engines.decisions` gives it in NumPy, and whether that is a near tie."""
 
 import math
+from functools import reduce
+from operator import add, and_
 
 import numpy as np
 
@@ -8,6 +10,7 @@ from sparsegate.engines.cpu import ir
 from sparsegate.engines.cpu.ir import F32, F64, Value, Variable
 from sparsegate.engines.cpu.kernels.activations import exp
 from sparsegate.engines.spec import DecisionRule
+from sparsegate.engines.tiers import Face, NearTies
 
 
 def position(rule: DecisionRule | None, width: int, outputs: Value, previous: Value) -> Value:
@@ -47,3 +50,21 @@ def _by_class(rule: DecisionRule, positions: tuple[float, ...], width: int, outp
         confidence = confidence.like(1) / total.value
     needed = ir.table("needed", np.array(rule.min_confidence, np.float32).tobytes()).at(best.value * 4).load(F32)
     return (confidence < needed).select(0, taken)
+
+
+def clear_of(ties: NearTies, width: int, outputs: Value) -> Value:
+    """Whether the outputs are no near tie. Scalars in one order, so that every instruction set rounds alike."""
+    values = [outputs.at(4 * number).load(F32) for number in range(width)]
+    if ties.softmax:
+        largest = reduce(Value.max, values)
+        powers = [exp(value - largest) for value in values]
+        total = reduce(add, powers)
+        values = [power / total for power in powers]
+
+    def depth(face: Face) -> Value:
+        *weights, offset = map(float, np.float32(face))
+        terms = (value * weight for value, weight in zip(values, weights, strict=True) if weight)
+        return reduce(add, terms, ir.constant(F32, offset))
+
+    margin = float(np.float32(ties.margin))
+    return reduce(and_, (abs(reduce(Value.min, map(depth, region))) >= margin for region in ties.regions))
