@@ -33,7 +33,7 @@ class Mlp:
 
 
 @dataclass(frozen=True)
-class Network:
+class NetworkCase:
     name: str
     make: Callable[[int], nn.Module]  # from the count of features
     features: int
@@ -44,7 +44,7 @@ class Network:
     batches: tuple[int, ...] = BATCHES[:3]
 
 
-Case = Mlp | Network
+Case = Mlp | NetworkCase
 
 # One call of the slowest peer takes seconds on the larger models at batch 4,096, which is left to the full matrix.
 DEFAULT: tuple[Case, ...] = (
@@ -59,13 +59,13 @@ DEFAULT: tuple[Case, ...] = (
     Mlp(2048, batches=BATCHES[:3]),
     Mlp(2048, two_four=True, batches=BATCHES[:3]),
     Mlp(4096, 3, two_four=True, batches=BATCHES[:3]),
-    Network("residual", networks.Residual, FEATURES, 1, int8=True, batches=BATCHES),
-    Network("conv1d", networks.temporal_convolution, 40, 50, int8=True, features_first=True),
-    Network("deeplob", networks.DeepLob, 40, 100, int8=False, leading=(1,), batches=BATCHES[:2]),
-    Network("lstm", partial(networks.Recurrent, nn.LSTM), 6, 60, int8=False),
-    Network("gru", partial(networks.Recurrent, nn.GRU), 6, 60, int8=False),
-    Network("transformer", networks.Transformer, 40, 32, int8=True),
-    Network("bilinear", partial(networks.Bilinear, window=10), 40, 10, int8=False),
+    NetworkCase("residual", networks.Residual, FEATURES, 1, int8=True, batches=BATCHES),
+    NetworkCase("conv1d", networks.temporal_convolution, 40, 50, int8=True, features_first=True),
+    NetworkCase("deeplob", networks.DeepLob, 40, 100, int8=False, leading=(1,), batches=BATCHES[:2]),
+    NetworkCase("lstm", partial(networks.RecurrentNet, nn.LSTM), 6, 60, int8=False),
+    NetworkCase("gru", partial(networks.RecurrentNet, nn.GRU), 6, 60, int8=False),
+    NetworkCase("transformer", networks.Transformer, 40, 32, int8=True),
+    NetworkCase("bilinear", partial(networks.Bilinear, window=10), 40, 10, int8=False),
 )
 
 

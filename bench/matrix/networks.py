@@ -29,7 +29,7 @@ def temporal_convolution(features: int, width: int = 64) -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(width, CLASSES))
 
 
-class Recurrent(nn.Module):
+class RecurrentNet(nn.Module):
     def __init__(self, cell: type[nn.LSTM | nn.GRU], features: int, layers: int = 2, width: int = 64) -> None:
         super().__init__()
         self.cell, self.head = cell(features, width, layers, batch_first=True), nn.Linear(width, CLASSES)
@@ -52,7 +52,7 @@ class DeepLob(nn.Module):
             for taps in (3, 5)
         )
         self.branches.append(nn.Sequential(nn.MaxPool2d((3, 1), 1, (1, 0)), _unit(nn.Conv2d(32, 64, 1))))
-        self.recurrent = Recurrent(nn.LSTM, 192, layers=1)
+        self.recurrent = RecurrentNet(nn.LSTM, 192, layers=1)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.stem(x)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from sparsegate.bench.compare import Method, compare
-from sparsegate.bench.matrix.cases import BATCHES, FEATURES, Case, Mlp, Network
+from sparsegate.bench.matrix.cases import BATCHES, FEATURES, Case, Mlp, NetworkCase
 from sparsegate.bench.matrix.mlps import write_mlp
 from sparsegate.bench.results import Results
 from sparsegate.engines.engine import Floats, Options
@@ -91,7 +91,7 @@ def _write(case: Case, model: Path) -> tuple[Samples, torch.nn.Module | None]:
     return samples, module
 
 
-def _settled(case: Network, examples: Floats) -> torch.nn.Module:
+def _settled(case: NetworkCase, examples: Floats) -> torch.nn.Module:
     """With BatchNorm statistics that fit the inputs, or the signal would fade out on its way through."""
     torch.manual_seed(0)
     module = case.make(case.features)

@@ -22,7 +22,7 @@ PC32, PLT32, PREL32, PAGE21, JUMP26, CALL26 = 2, 4, 261, 275, 282, 283
 LOW12 = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4}
 
 
-class Section(NamedTuple):
+class SectionHeader(NamedTuple):
     name: int
     kind: int
     flags: int
@@ -35,7 +35,7 @@ class Section(NamedTuple):
     entry_size: int = 0
 
 
-NO_SECTION = Section(*[0] * 10)
+NO_SECTION = SectionHeader(*[0] * 10)
 
 
 class Symbol(NamedTuple):
@@ -52,7 +52,7 @@ class _Object:
 
     def __init__(self, content: bytes) -> None:
         _, _, self.machine, *_, table, _, _, _, _, _, count, _ = HEADER.unpack_from(content)
-        self.sections = [Section(*SECTION.unpack_from(content, table + n * SECTION.size)) for n in range(count)]
+        self.sections = [SectionHeader(*SECTION.unpack_from(content, table + n * SECTION.size)) for n in range(count)]
         self.contents = [content[section.offset : section.offset + section.size] for section in self.sections]
         number = next(number for number, section in enumerate(self.sections) if section.kind == SYMTAB)
         self.symbols = [Symbol(*fields) for fields in SYMBOL.iter_unpack(self.contents[number])]
@@ -77,12 +77,14 @@ class _Library:
         self.content += content
         return len(self.content) - len(content)
 
-    def close(self, name: str, start: int, kind: int, flags: int, **fields: int) -> Section:
+    def close(self, name: str, start: int, kind: int, flags: int, **fields: int) -> SectionHeader:
         """Make a section of all that was appended from `start` on."""
-        self.sections[name] = Section(0, kind, flags, start if flags else 0, start, len(self.content) - start, **fields)
+        self.sections[name] = SectionHeader(
+            0, kind, flags, start if flags else 0, start, len(self.content) - start, **fields
+        )
         return self.sections[name]
 
-    def add(self, name: str, content: bytes, kind: int, flags: int, **fields: int) -> Section:
+    def add(self, name: str, content: bytes, kind: int, flags: int, **fields: int) -> SectionHeader:
         return self.close(name, self.append(content, 8), kind, flags, **fields)
 
     def gather(self, flags: int, alignment: int) -> int:

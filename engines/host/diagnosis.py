@@ -18,7 +18,7 @@ def _ampere_or_later() -> bool:
 
 
 @dataclass(frozen=True)
-class Check:
+class HostCheck:
     name: str
     run: Callable[[], str]
     targets: Collection[str]
@@ -26,27 +26,27 @@ class Check:
 
 
 CHECKS = (
-    Check("Toolchain", checks.toolchain, ALL, lambda: True),
-    Check("Driver", checks.cuda_driver, NEED_A_GPU, lambda: True),
-    Check("Card", checks.card, NEED_A_GPU, cuda.gpu),
-    Check("GPU memory", checks.gpu_memory, ALL - {"cpu"}, cuda.gpu),
-    Check("Compute mode", checks.compute_mode, {"tensorrt"}),
-    Check("TensorRT", checks.tensorrt_build, {"tensorrt"}),
-    Check("torch", checks.torch_build, {"semi-structured", "torch-sparse"}),
-    Check("Triton", checks.triton_build, {"resident", "semi-structured"}),
-    Check("C compiler", checks.c_compiler, {"semi-structured"}),
-    Check("ONNX Runtime", checks.onnx_runtime_build, {"onnxruntime"}, lambda: True),
+    HostCheck("Toolchain", checks.toolchain, ALL, lambda: True),
+    HostCheck("Driver", checks.cuda_driver, NEED_A_GPU, lambda: True),
+    HostCheck("Card", checks.card, NEED_A_GPU, cuda.gpu),
+    HostCheck("GPU memory", checks.gpu_memory, ALL - {"cpu"}, cuda.gpu),
+    HostCheck("Compute mode", checks.compute_mode, {"tensorrt"}),
+    HostCheck("TensorRT", checks.tensorrt_build, {"tensorrt"}),
+    HostCheck("torch", checks.torch_build, {"semi-structured", "torch-sparse"}),
+    HostCheck("Triton", checks.triton_build, {"resident", "semi-structured"}),
+    HostCheck("C compiler", checks.c_compiler, {"semi-structured"}),
+    HostCheck("ONNX Runtime", checks.onnx_runtime_build, {"onnxruntime"}, lambda: True),
 )
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     name: str
     text: str
     blocks: tuple[str, ...] = ()  # the targets that cannot be built until this is mended
 
     @classmethod
-    def of(cls, name: str, run: Callable[[], str], targets: Collection[str]) -> "Finding":
+    def of(cls, name: str, run: Callable[[], str], targets: Collection[str]) -> "CheckResult":
         try:
             return cls(name, run())
         except HostLacks as error:
@@ -58,11 +58,11 @@ def default_targets() -> list[str]:
     return [target for target in MODULES if target not in NEED_A_GPU or driver.has_card()]
 
 
-def diagnose(targets: Collection[str]) -> Iterator[Finding]:
+def diagnose(targets: Collection[str]) -> Iterator[CheckResult]:
     for check in CHECKS:
         concerned = [target for target in targets if target in check.targets]
         if concerned and check.applies():
-            yield Finding.of(check.name, check.run, concerned)
+            yield CheckResult.of(check.name, check.run, concerned)
 
 
 def require(targets: Collection[str]) -> None:

@@ -8,7 +8,7 @@ RECORDED_UNDER = ("hyper_parameters", "hparams", "model_args", "model_kwargs", "
 MOST_ITEMS, MAX_DEPTH = 200, 3
 
 
-class Table(dict[str, Any]):
+class ConfigTable(dict[str, Any]):
     """A table of the config. Research code reads `config.width` as often as `config["width"]`."""
 
     def __getattr__(self, name: str) -> Any:
@@ -22,7 +22,7 @@ class Table(dict[str, Any]):
 
 def with_attributes(value: Any) -> Any:
     if isinstance(value, dict):
-        return Table({key: with_attributes(item) for key, item in value.items()})
+        return ConfigTable({key: with_attributes(item) for key, item in value.items()})
     return list(map(with_attributes, value)) if isinstance(value, list) else value
 
 

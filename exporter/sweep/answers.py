@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import BaseModel
 
-from sparsegate.exporter.sweep.intervals import Interval
+from sparsegate.exporter.sweep.intervals import SeedInterval
 from sparsegate.exporter.sweep.results import Answer, PairedDifference
 
 SPARSE = "Is the signal sparse?"
@@ -81,7 +81,7 @@ def _transfer(cost: int, gain: int, worth: int) -> str:
 
 def does_sparsity_regularise(seeds: Sequence[Arms]) -> Answer:
     pruned, dense = ([arms[name].loss - arms[name].training_loss for arms in seeds] for name in ("ticket", "dense"))
-    change, held_out = Interval.paired(pruned, dense), _compare(seeds, "ticket", "dense")
+    change, held_out = SeedInterval.paired(pruned, dense), _compare(seeds, "ticket", "dense")
     gap = "gap between training and held-out loss"
     if not _learned(seeds, ("ticket", "dense"), GUESS):
         words = f"Inconclusive. Neither the ticket nor the dense network is shown to beat a {GUESS}."
@@ -94,8 +94,8 @@ def does_sparsity_regularise(seeds: Sequence[Arms]) -> Answer:
     else:
         words = f"Not usefully. The ticket's {gap} is narrower, but its held-out loss is not shown to be lower."
     comparisons = [
-        PairedDifference(name="dense: held-out − training", loss=Interval.of(dense)),
-        PairedDifference(name="ticket: held-out − training", loss=Interval.of(pruned)),
+        PairedDifference(name="dense: held-out − training", loss=SeedInterval.of(dense)),
+        PairedDifference(name="ticket: held-out − training", loss=SeedInterval.of(pruned)),
         PairedDifference(name="ticket's gap − dense gap", loss=change),
     ]
     return Answer(question=REGULARISES, answer=words, comparisons=comparisons)
@@ -114,6 +114,6 @@ def _compare(seeds: Sequence[Arms], first: str, second: str) -> PairedDifference
     hits = [[score.accuracy for score in scores if score.accuracy is not None] for scores in (ours, theirs)]
     return PairedDifference(
         name=f"{first} − {second}",
-        loss=Interval.paired([score.loss for score in ours], [score.loss for score in theirs]),
-        accuracy=Interval.paired(*hits) if hits[0] else None,
+        loss=SeedInterval.paired([score.loss for score in ours], [score.loss for score in theirs]),
+        accuracy=SeedInterval.paired(*hits) if hits[0] else None,
     )

@@ -9,20 +9,20 @@ from scipy import stats
 CONFIDENCE = 0.95
 
 
-class Interval(BaseModel):
+class SeedInterval(BaseModel):
     mean: float
     low: float
     high: float
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> "Interval":
+    def of(cls, values: Sequence[float]) -> "SeedInterval":
         """Student's t interval for the mean. A bootstrap of five values would be far too narrow."""
         mean = float(np.mean(values))
         half = float(stats.t.ppf((1 + CONFIDENCE) / 2, len(values) - 1) * stats.sem(values))
         return cls(mean=mean, low=mean - half, high=mean + half)
 
     @classmethod
-    def paired(cls, first: Sequence[float], second: Sequence[float]) -> "Interval":
+    def paired(cls, first: Sequence[float], second: Sequence[float]) -> "SeedInterval":
         """For `first - second`, where the values at each index share a seed."""
         return cls.of([a - b for a, b in zip(first, second, strict=True)])
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from sparsegate.exporter.sweep.intervals import Interval
+from sparsegate.exporter.sweep.intervals import SeedInterval
 from sparsegate.parity.errors import BadInput
 
 BATCHES = (1, 256)
@@ -44,8 +44,8 @@ class PairedDifference(BaseModel):
     """A difference between two arms of a control, paired by seed."""
 
     name: str
-    loss: Interval
-    accuracy: Interval | None = None
+    loss: SeedInterval
+    accuracy: SeedInterval | None = None
 
 
 class Answer(BaseModel):

@@ -9,7 +9,7 @@ import pytest
 from sparsegate.engines.errors import HostLacks
 from sparsegate.exporter.pipeline.cache import StageCache
 from sparsegate.exporter.sweep import answers
-from sparsegate.exporter.sweep.intervals import Interval
+from sparsegate.exporter.sweep.intervals import SeedInterval
 from sparsegate.exporter.sweep.regimes import NAMES, Regime, apart, regimes
 from sparsegate.exporter.sweep.runner import run_trials
 from sparsegate.parity.data.market import Market
@@ -18,9 +18,9 @@ from sparsegate.parity.data.market import Market
 def test_the_paired_interval_matches_students_sleep_data():
     first = [0.7, -1.6, -0.2, -1.2, -0.1, 3.4, 3.7, 0.8, 0.0, 2.0]
     second = [1.9, 0.8, 1.1, 0.1, -0.1, 4.4, 5.5, 1.6, 4.6, 3.4]
-    interval = Interval.paired(first, second)
+    interval = SeedInterval.paired(first, second)
     assert (interval.mean, interval.low, interval.high) == pytest.approx((-1.58, -2.45989, -0.70011), abs=1e-5)
-    assert (interval.sign, Interval.paired(second, first).sign, Interval.of(first).sign) == (-1, 1, 0)
+    assert (interval.sign, SeedInterval.paired(second, first).sign, SeedInterval.of(first).sign) == (-1, 1, 0)
 
 
 def market_of(steps, symbols=1):

@@ -48,7 +48,7 @@ def scratch_bytes(inputs: int, rows: int) -> int:
 
 @ir.kernel
 def _gate_products(isa: Isa, turn: Value, *arguments: Any) -> None:
-    tiles = _Tiles(isa, *arguments)
+    tiles = _GateTiles(isa, *arguments)
     stop = round_up(tiles.outputs, BLOCK)
     if tiles.fixed:
         tiles.quantize()
@@ -64,7 +64,7 @@ def _gate_products(isa: Isa, turn: Value, *arguments: Any) -> None:
 
 
 @dataclass(frozen=True)
-class _Tiles:
+class _GateTiles:
     isa: Isa
     inputs: int
     outputs: int
