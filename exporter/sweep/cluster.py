@@ -2,25 +2,23 @@
 
 from collections.abc import Generator, Sequence
 from types import ModuleType
-from typing import TypeVar
 
 import ray
 from ray import cloudpickle
 from ray.exceptions import RayError, RayTaskError
 
 from sparsegate.engines.errors import HostLacks
-from sparsegate.exporter.sweep.trial import Files, Trial, trial_code
+from sparsegate.exporter.sweep.study import Files, Study, SweepTrial, trial_code
 from sparsegate.parity.errors import BadInput
 
-Shared = TypeVar("Shared")
 RETRIES = 3  # of a trial whose worker or node died
 
 
 def run_on_cluster(
-    trials: Sequence[Trial[Shared]], shared: Shared, address: str, carry: Sequence[ModuleType]
-) -> Generator[tuple[Trial[Shared], Files], None, None]:
+    trials: Sequence[SweepTrial], study: Study, address: str, carry: Sequence[ModuleType]
+) -> Generator[tuple[SweepTrial, Files], None, None]:
     """Each trial with its files, as it finishes. A trial that fails does not stop the others, and is raised last."""
-    packed = _pack(shared, carry)
+    packed = _pack(study, carry)
     try:
         connection = ray.init(address, log_to_driver=False, logging_level="ERROR")
     except (ConnectionError, ValueError) as error:
@@ -46,22 +44,22 @@ def run_on_cluster(
             raise failure
 
 
-def _pack(shared: object, carry: Sequence[ModuleType]) -> bytes:
+def _pack(study: Study, carry: Sequence[ModuleType]) -> bytes:
     """With the code of the user's classes inside, where a plain pickle would only name their modules."""
     for module in carry:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return bytes(cloudpickle.dumps(shared))
+        return bytes(cloudpickle.dumps(study))
     finally:
         for module in carry:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def _run(trial: Trial[Shared], packed: bytes, code: str) -> Files:
+def _run(trial: SweepTrial, packed: bytes, code: str) -> Files:
     if trial_code() != code:
         raise HostLacks("a worker has another version of sparsegate than this host. Install the same one on every node")
     try:
-        shared = cloudpickle.loads(packed)
+        study = cloudpickle.loads(packed)
     except ModuleNotFoundError as error:
         raise HostLacks(f"the model needs {error.name}, which a worker lacks. Install it on every node") from error
-    return trial.run(shared)
+    return trial.run(study)

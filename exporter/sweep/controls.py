@@ -14,8 +14,7 @@ from sparsegate.exporter.compress.lottery import Lottery, reinitialised, shuffle
 from sparsegate.exporter.compress.unstructured import EXAMPLES, retraining
 from sparsegate.exporter.sweep.answers import GUESS, Score
 from sparsegate.exporter.sweep.regimes import NAMES
-from sparsegate.exporter.sweep.study import Study
-from sparsegate.exporter.sweep.trial import Files
+from sparsegate.exporter.sweep.study import Files, Study
 
 ARMS = TypeAdapter(dict[str, Score])
 SCORES = "scores.json"

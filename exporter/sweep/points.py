@@ -10,8 +10,7 @@ from sparsegate.exporter.pipeline.cache import StageCache
 from sparsegate.exporter.pipeline.candidate import RECORD, Variant
 from sparsegate.exporter.pipeline.compressor import Compressor
 from sparsegate.exporter.progress import silent
-from sparsegate.exporter.sweep.study import Study
-from sparsegate.exporter.sweep.trial import Files
+from sparsegate.exporter.sweep.study import Files, Study
 from sparsegate.parity.errors import BadInput
 
 FAILURE = "failure.txt"  # why the recipe does not apply to this model

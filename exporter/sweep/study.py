@@ -2,19 +2,20 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from sparsegate.exporter.compress.data import TrainingData
 from sparsegate.exporter.job import Job
-from sparsegate.exporter.pipeline.cache import digest
-from sparsegate.exporter.pipeline.compressor import Inputs
+from sparsegate.exporter.pipeline.cache import code_digest, digest
+from sparsegate.exporter.pipeline.compressor import Inputs, own_code
 from sparsegate.exporter.sweep.regimes import Regime, apart, regimes
-from sparsegate.exporter.sweep.trial import trial_code
 from sparsegate.exporter.sweep.user_modules import user_modules
 from sparsegate.parity.data.market import Market, Rows
 from sparsegate.parity.trading.labels import Labels
+
+Files = dict[str, bytes]  # by name
 
 
 @dataclass(frozen=True)
@@ -59,3 +60,13 @@ class Study:
             # The controls train the model, so code that its ONNX file leaves out counts too.
             *(Path(str(module.__file__)).read_bytes() for module in user_modules(self.inputs.dense)),
         )
+
+
+class SweepTrial(Protocol):
+    """A frozen dataclass that may run on another host. Its `repr` and the study's fingerprint decide its files."""
+
+    def run(self, study: Study, /) -> Files: ...
+
+
+def trial_code() -> str:
+    return digest(own_code(), code_digest(Path(__file__).parent, "controls.py", "points.py", "study.py"))
