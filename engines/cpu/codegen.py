@@ -181,8 +181,8 @@ class ModelCode:
         outputs = len(op.layer.weight)
         precision, sigmoids = ("int16", outputs - cell.width) if cell else ("fp32", 0)  # the candidate is last
         rows = max(op.rows - (self.model.fine_rows or 0), 0) if cell and not cell.backwards else 0
-        fine = GateProducts(op.layer, sigmoids, fixed_point.FINE_SPAN, self.isa, self._place)
-        coarse = GateProducts(op.layer, outputs, fixed_point.COARSE_SPAN, self.isa, self._place) if rows else None
+        fine = GateProducts(op.layer, sigmoids, fixed_point.FINE_GROUP, self.isa, self._place)
+        coarse = GateProducts(op.layer, outputs, fixed_point.COARSE_GROUP, self.isa, self._place) if rows else None
         self._products[op] = recurrent.Products(fine, coarse, rows)
         self.int16_multiplications += fine.int16_weights * (op.rows - rows) + (
             coarse.int16_weights * rows if coarse else 0

@@ -17,9 +17,9 @@ from sparsegate.engines.cpu.kernels.packing import Array, padded
 from sparsegate.engines.engine import Floats
 from sparsegate.engines.errors import BadFeatures
 
-# A span is the inputs that share a scale and a 32-bit sum. Fewer leave more bits for each, and take longer.
-COARSE_SPAN, FINE_SPAN = 64, 16
-# The norms of a span's codes, before rounding adds at most 4 to each. By Cauchy and Schwarz its sum is under 2^31.
+# A group is the inputs that share a scale and a 32-bit sum. Fewer leave more bits for each, and take longer.
+COARSE_GROUP, FINE_GROUP = 64, 16
+# The norms of a group's codes, before rounding adds at most 4 to each. By Cauchy and Schwarz its sum is under 2^31.
 STATE_NORM, WEIGHT_NORM = 2**15 - 8, 2**16 - 8
 LEAST_NORM = 0.25  # smaller states are scaled as if they had it
 FEWEST_UNITS = 32  # narrower layers gain nothing
@@ -32,12 +32,12 @@ MOST_SPREAD = 10  # times the outputs' own variation, or constant offsets betwee
 SATURATED = 4  # a gate whose sum is larger hardly responds to an error in it
 
 
-def rounded(weight: Array, span: int) -> tuple[Array, Array]:
-    """Codes by (output, span, input), and for each span the finest scale at which its sum cannot overflow."""
-    spans = padded(weight.astype(np.float64), 1, span).reshape(len(weight), -(-weight.shape[1] // span), span)
-    scales = np.maximum(abs(spans).max(2) / (2**15 - 1), np.linalg.norm(spans, axis=2) / WEIGHT_NORM)
+def rounded(weight: Array, group: int) -> tuple[Array, Array]:
+    """Codes by (output, group, input), and for each group the finest scale at which its sum cannot overflow."""
+    groups = padded(weight.astype(np.float64), 1, group).reshape(len(weight), -(-weight.shape[1] // group), group)
+    scales = np.maximum(abs(groups).max(2) / (2**15 - 1), np.linalg.norm(groups, axis=2) / WEIGHT_NORM)
     scales = np.maximum(scales, 1e-25).astype(np.float32)  # so that none is zero, or makes a subnormal
-    return np.rint(spans / scales[..., None]).astype(np.int16), scales
+    return np.rint(groups / scales[..., None]).astype(np.int16), scales
 
 
 def readers_of_states(graph: g.Graph) -> dict[g.Operation, g.Recurrent]:

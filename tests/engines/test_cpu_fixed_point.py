@@ -16,7 +16,7 @@ from sparsegate.engines.errors import BadFeatures
 from sparsegate.engines.graph import Linear
 from sparsegate.engines.lowering import lower
 
-SPANS = (fixed_point.FINE_SPAN, fixed_point.COARSE_SPAN)
+GROUPS = (fixed_point.FINE_GROUP, fixed_point.COARSE_GROUP)
 every_path = pytest.mark.parametrize(
     "path", [pytest.param(path, id=path.name, marks=() if path is PATHS[0] else pytest.mark.slow) for path in PATHS]
 )
@@ -49,24 +49,24 @@ def awkward_weights(rng, outputs, inputs):
     return weight.astype(np.float32)
 
 
-@pytest.mark.parametrize("span", SPANS)
-def test_no_state_can_overflow_a_sum(span):
+@pytest.mark.parametrize("group", GROUPS)
+def test_no_state_can_overflow_a_sum(group):
     rng = np.random.default_rng(0)
     for inputs in (1, 2, 3, 31, 64, 333):
-        codes, _ = fixed_point.rounded(awkward_weights(rng, 500, inputs), span)
-        state_norm = fixed_point.STATE_NORM + np.sqrt(span) / 2 + 1  # with rounding, of the codes and of their norm
+        codes, _ = fixed_point.rounded(awkward_weights(rng, 500, inputs), group)
+        state_norm = fixed_point.STATE_NORM + np.sqrt(group) / 2 + 1  # with rounding, of the codes and of their norm
         assert state_norm < 2**15
         assert np.linalg.norm(codes.astype(np.float64), axis=2).max() * state_norm < 2**31
 
 
 @every_path
-@pytest.mark.parametrize("span", SPANS)
-def test_products_keep_to_their_documented_bound(path, span):
+@pytest.mark.parametrize("group", GROUPS)
+def test_products_keep_to_their_documented_bound(path, group):
     rng = np.random.default_rng(0)
     for inputs, outputs, fixed in ((64, 256, 256), (33, 132, 99), (101, 303, 202)):
         weight, data = awkward_weights(rng, outputs, inputs), Data()
         layer = Linear("gates", weight, None, np.zeros(outputs, np.float32))
-        products = gate_products.GateProducts(layer, fixed, span, path, data.place)
+        products = gate_products.GateProducts(layer, fixed, group, path, data.place)
         multiply = define(path, products.multiply, [POINTER] * 3 + [I64] * 2, "multiply")
         # The first states line up with some weights, which gives the largest sums that there can be.
         aligned = [weight[1:9] / abs(weight[1:9]).max(1, keepdims=True), np.sign(weight[:9]), np.eye(4, inputs)]
@@ -75,8 +75,8 @@ def test_products_keep_to_their_documented_bound(path, span):
         places = x.ctypes.data, out.ctypes.data, out[len(x) :].ctypes.data
         machine_code.loaded(multiply, data=data).call("multiply", *places, len(x), 0)
         errors = abs(out[: len(x)] - x.astype(np.float64) @ weight.T)
-        states, weights = (np.linalg.norm(padded(a, 1, span).reshape(len(a), -1, span), axis=2) for a in (x, weight))
-        assert (errors <= np.sqrt(span) / 20000 * np.maximum(states, 1 / 8) @ weights.T).all()
+        states, weights = (np.linalg.norm(padded(a, 1, group).reshape(len(a), -1, group), axis=2) for a in (x, weight))
+        assert (errors <= np.sqrt(group) / 20000 * np.maximum(states, 1 / 8) @ weights.T).all()
         assert (errors[:, fixed:] <= 2e-6 * abs(weight[fixed:]).sum(1)).all()
 
 

@@ -16,23 +16,23 @@ from sparsegate.engines.graph import Linear
 
 BLOCK = 64  # outputs that share one arithmetic, the same on every instruction set
 PANEL = 4  # vectors of outputs whose weights are stored together
-GROUP = 16  # inputs in one turn of the fixed-point loop. A span is some whole groups
-GROUP_BYTES = 3 * GROUP  # in scratch space: its codes, and room for a scale
+CHUNK = 16  # inputs in one turn of the fixed-point loop. A group is some whole chunks
+CHUNK_BYTES = 3 * CHUNK  # in scratch space: its codes, and room for a scale
 FLOAT_ROWS, FIXED_ROWS = 3, 2  # whose sums for a panel fit in AVX2's sixteen registers
 
 
 class GateProducts:
     """Of the first `fixed` outputs, whole blocks are in fixed point."""
 
-    def __init__(self, layer: Linear, fixed: int, span: int, isa: Isa, place: Place) -> None:
+    def __init__(self, layer: Linear, fixed: int, group: int, isa: Isa, place: Place) -> None:
         (outputs, inputs), fixed = layer.weight.shape, fixed - fixed % BLOCK
-        codes, scales = rounded(layer.weight[:fixed], span)
-        pairs = codes.reshape(fixed, scales.shape[1] * span).view(np.int32)[:, : round_up(inputs, GROUP) // 2]
+        codes, scales = rounded(layer.weight[:fixed], group)
+        pairs = codes.reshape(fixed, scales.shape[1] * group).view(np.int32)[:, : round_up(inputs, CHUNK) // 2]
         floats = without_subnormals(padded(layer.weight[fixed:], BLOCK, 1))
         panels = [
             words.reshape(-1, PANEL * isa.lanes, words.shape[1]).swapaxes(1, 2) for words in (floats, pairs, scales)
         ]
-        self._isa, self._sizes = isa if fixed else isa.for_floats, (inputs, outputs, fixed, span)
+        self._isa, self._sizes = isa if fixed else isa.for_floats, (inputs, outputs, fixed, group)
         self._place, self._arrays = place, (padded(layer.bias, BLOCK), *panels)
         self.weight_bytes, self.int16_weights = sum(array.nbytes for array in panels), fixed * inputs
 
@@ -43,7 +43,7 @@ class GateProducts:
 
 
 def scratch_bytes(inputs: int, rows: int) -> int:
-    return rows * GROUP_BYTES * -(-inputs // GROUP)
+    return rows * CHUNK_BYTES * -(-inputs // CHUNK)
 
 
 @ir.kernel
@@ -69,7 +69,7 @@ class _GateTiles:
     inputs: int
     outputs: int
     fixed: int
-    span: int
+    group: int
     bias: Value
     floats: Value
     codes: Value
@@ -81,27 +81,27 @@ class _GateTiles:
 
     def quantize(self) -> None:
         with ir.loop(self.count) as row:
-            for first, size in ir.blocks(self.inputs, filter(None, (self.span, self.inputs % self.span))):
-                self._quantize(self.x.at((row * self.inputs + first) * 4), size, self._group(row, first))
+            for first, size in ir.blocks(self.inputs, filter(None, (self.group, self.inputs % self.group))):
+                self._quantize(self.x.at((row * self.inputs + first) * 4), size, self._chunk(row, first))
 
-    def _quantize(self, x: Value, size: int, groups: Value) -> None:
-        """One span, scaled by the first power of two that reaches its norm. A NaN spoils the scale, and so the sums."""
-        squares = Variable(ir.constant(ir.vector(F32, GROUP), 0))
-        for _, values, _ in ir.vectors(x, size, GROUP):
+    def _quantize(self, x: Value, size: int, chunks: Value) -> None:
+        """One group, scaled by the first power of two that reaches its norm. A NaN spoils the scale and the sums."""
+        squares = Variable(ir.constant(ir.vector(F32, CHUNK), 0))
+        for _, values, _ in ir.vectors(x, size, CHUNK):
             squares.value = values.fma(values, squares.value)
         square = squares.value.total()
         norm, factor = Variable(square.like(LEAST_NORM)), Variable(square.like(STATE_NORM / LEAST_NORM))
         # A loop, because the CPU predicts its branch and goes on, where it would wait for a square root.
         with ir.repeat(lambda: square > norm.value * norm.value):
             norm.value, factor.value = norm.value * 2, factor.value * 0.5
-        groups.at(2 * GROUP).store(square.fma(0, norm.value * (1 / STATE_NORM)))
-        for index, values, _ in ir.vectors(x, size, GROUP):
+        chunks.at(2 * CHUNK).store(square.fma(0, norm.value * (1 / STATE_NORM)))
+        for index, values, _ in ir.vectors(x, size, CHUNK):
             codes = values.fma(factor.value, ROUNDER).convert("bitcast", I32).convert("trunc", I16)
-            groups.at(index * (GROUP_BYTES // GROUP)).store(codes)
+            chunks.at(index * (CHUNK_BYTES // CHUNK)).store(codes)
 
-    def _group(self, row: Index, first: Index) -> Value:
-        """Its codes, and after them the scale of a span that begins with it."""
-        return self.scratch.at((row * round_up(self.inputs, GROUP) + first) * (GROUP_BYTES // GROUP))
+    def _chunk(self, row: Index, first: Index) -> Value:
+        """Its codes, and after them the scale of a group that begins with it."""
+        return self.scratch.at((row * round_up(self.inputs, CHUNK) + first) * (CHUNK_BYTES // CHUNK))
 
     def cover(self, block: Value, tallest: int, tile: Callable[[list[Index], list[Value]], None]) -> None:
         """Call `tile(rows, the first output of each panel)` over a block. A single row takes two panels at once."""
@@ -129,26 +129,26 @@ class _GateTiles:
                 )
 
     def in_fixed_point(self, rows: list[Index], panels: list[Value]) -> None:
-        inputs, spans, isa = round_up(self.inputs, GROUP), -(-self.inputs // self.span), self.isa
+        inputs, groups, isa = round_up(self.inputs, CHUNK), -(-self.inputs // self.group), self.isa
         weights = [self.codes.at(panel * inputs * 2) for panel in panels]
-        scales = [self.scales.at(panel * spans * 4) for panel in panels]
+        scales = [self.scales.at(panel * groups * 4) for panel in panels]
         so_far = [Variable(self.bias.at(panels[0] * 4)) for _ in rows]
-        with ir.loop(spans) as number:
-            first = number * self.span
+        with ir.loop(groups) as number:
+            first = number * self.group
             sums = [
                 [Variable(ir.constant(ir.vector(I32, isa.lanes), 0)) for _ in range(PANEL * len(panels))] for _ in rows
             ]
-            with ir.loop((inputs - first).min(self.span) if inputs % self.span else self.span, GROUP) as group:
-                own = [panel.at((first + group) * (2 * PANEL * isa.lanes)) for panel in weights]
-                codes = [self._group(row, first + group) for row in rows]
-                for pair in range(GROUP // 2):
+            with ir.loop((inputs - first).min(self.group) if inputs % self.group else self.group, CHUNK) as chunk:
+                own = [panel.at((first + chunk) * (2 * PANEL * isa.lanes)) for panel in weights]
+                codes = [self._chunk(row, first + chunk) for row in rows]
+                for pair in range(CHUNK // 2):
                     states = [start.at(4 * pair).load(I32).splat(isa.lanes) for start in codes]
                     for place, column in enumerate(self._words(own, pair, I32)):
                         for totals, x in zip(sums, states, strict=True):
                             total = totals[place].value + isa.dot_16(column, x)
                             totals[place].value = total.pinned() if isa.pairs else total
             for row, totals, earlier in zip(rows, sums, so_far, strict=True):
-                out, step = self._output(row, panels[0]), self._group(row, first).at(2 * GROUP).load(F32)
+                out, step = self._output(row, panels[0]), self._chunk(row, first).at(2 * CHUNK).load(F32)
                 for place, scale in enumerate(self._words(scales, number, F32)):
                     before = earlier.value.at(place * isa.bytes).load(scale.type)
                     out.at(place * isa.bytes).store(
