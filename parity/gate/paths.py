@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from sparsegate.parity.data.market import Floats, Samples
-from sparsegate.parity.errors import BadInput
+from sparsegate.parity.errors import BadInput, ParityError
 from sparsegate.parity.gate.timeline import clock
 from sparsegate.parity.rules import Rules
 from sparsegate.parity.trading.backtest import stretches
@@ -21,7 +21,7 @@ RECORDED_ROWS = 2048
 RECORDED_TOLERANCE = 0.05
 
 
-class BadOutputs(ValueError):
+class BadOutputs(ParityError, ValueError):
     """An engine did not give one row of outputs for each sample."""
 
 
