@@ -1,7 +1,8 @@
 """The built-in rules that turn a model's outputs into positions, for a serving program."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,15 @@ class DecisionRule:
     entry: float | None = None
     exit: float | None = None
     score_output: int | None = None
+
+    @classmethod
+    def of(cls, section: Mapping[str, Any]) -> Self | None:
+        """From every key of a valid `[decision]`. None where it names the user's own function."""
+        if section["function"]:
+            return None
+        positions, needed = section["positions"] and tuple(section["positions"]), section["min_confidence"]
+        each = None if needed is None else tuple(np.broadcast_to(needed, len(positions)).tolist())
+        return cls(positions, section["outputs"], each, section["entry"], section["exit"], section["score_output"])
 
     def fits(self, outputs: int) -> bool:
         if self.positions is None:

@@ -104,10 +104,7 @@ class Engine(ABC):
         `previous` is the position before them, which only a rule with an exit threshold reads.
         """
         if self.rule is None:
-            raise Unsupported(
-                "this engine records no built-in decision rule. If [decision] names a function, call that on the "
-                "outputs. Otherwise build the release again"
-            )
+            raise Unsupported("there is no built-in decision rule: [decision] names a function, so call that")
         rows = as_floats(outputs)
         if rows.ndim not in (1, 2) or rows.shape[-1] != self.outputs or not np.isfinite(rows).all():
             raise BadFeatures(

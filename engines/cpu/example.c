@@ -1,7 +1,5 @@
 /* Reads rows of float32 features from standard input, and writes float32 outputs for each whole window.
  *
- * Build it in a copy of this folder, since a release's own files never change:
- *
  *     cc example.c -L. -lmodel
  *     LD_LIBRARY_PATH=. ./a.out < rows.f32 > outputs.f32
  *

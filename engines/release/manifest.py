@@ -6,8 +6,10 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from sparsegate.engines.cpu.abi import LIBRARY
+from sparsegate.engines.decisions import DecisionRule
 from sparsegate.engines.engine import Options
-from sparsegate.engines.spec import DecisionRule, EngineSpec
+from sparsegate.engines.spec import EngineSpec
 from sparsegate.engines.tiers import MAIN, NearTies, ProvenRange, Tier
 
 FORMAT_VERSION = 2
@@ -54,13 +56,12 @@ class Manifest(BaseModel):
     files: dict[str, str]  # the SHA-256 of every other file
     # Format 1 has none of the rest.
     tiers: list[StoredTier] = [StoredTier(name=MAIN, file=MODEL)]
-    rule: DecisionRule | None = None
     code: dict[str, dict[str, SourceFile]] = {}  # under "features" and "rule", by file
     data_sha256: str | None = None
 
     def spec(self, folder: Path) -> EngineSpec:
         tiers = tuple(Tier(tier.name, folder / tier.file, tier.proven_range, tier.near_ties) for tier in self.tiers)
-        return EngineSpec(tiers, self.options, tuple(self.features), self.rule)
+        return EngineSpec(tiers, self.options, tuple(self.features), DecisionRule.of(self.config["decision"]))
 
 
 def sha256(path: Path) -> str:
@@ -77,8 +78,10 @@ def hash_files(folder: Path) -> dict[str, str]:
 def changes(folder: Path, expected: dict[str, str]) -> list[str]:
     """How the files under `folder` differ from `expected`."""
     found = hash_files(folder)
-    # A back end may open whatever is in its folder. A stray file beside the manifest is read by nothing.
-    added = [f"{name} was added" for name in found if name not in expected and "/" in name]
+    # A back end may open whatever is in its folder. But nothing reads a stray file beside the manifest, or beside a
+    # library, where example.c is built.
+    harmless = {Path(), *(Path(name).parent for name in expected if Path(name).name == LIBRARY)}
+    added = [f"{name} was added" for name in found if name not in expected and Path(name).parent not in harmless]
     return added + [
         f"{name} has changed" if name in found else f"{name} is missing"
         for name, digest in expected.items()

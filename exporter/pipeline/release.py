@@ -62,7 +62,6 @@ def complete(folder: Path, gate: Gate, verdict: Verdict, targets: Targets, gated
         hardware=provenance.hardware(),
         files=hash_files(folder) | gated_files,
         tiers=[StoredTier(name=tier.name, file=tier.model.name, proven_range=tier.proven_range) for tier in spec.tiers],
-        rule=spec.rule,
         code=job.code,
         data_sha256=job.data_sha256,
     )

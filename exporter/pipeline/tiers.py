@@ -4,8 +4,9 @@ from dataclasses import asdict
 
 import numpy as np
 
+from sparsegate.engines.decisions import DecisionRule
 from sparsegate.engines.onnx_runtime import CPU, OnnxRuntime
-from sparsegate.engines.spec import DecisionRule, EngineSpec
+from sparsegate.engines.spec import EngineSpec
 from sparsegate.engines.tiers import DENSE, MAIN, ProvenRange, Tier
 from sparsegate.exporter.job import Job
 from sparsegate.exporter.pipeline.candidate import UNCOMPRESSED, Candidate
@@ -34,7 +35,8 @@ class Tiering:
             proven = self.stress.proven_range(OnnxRuntime(candidate.model, CPU, job.options))
             tiers = Tier(MAIN, candidate.model, _stored(proven)), Tier(DENSE, job.dense_onnx)
             self_test = np.concatenate([self_test, self.stress.beyond(proven).samples[:SELF_TEST_HANDED_OVER]])
-        return EngineSpec(tiers, job.options, job.market.feature_names, _rule(job), self_test)
+        rule = DecisionRule.of(job.config.decision.model_dump())
+        return EngineSpec(tiers, job.options, job.market.feature_names, rule, self_test)
 
 
 def envelope_of(tiers: tuple[Tier, ...]) -> Envelope | None:
@@ -69,12 +71,3 @@ def tier_records(job: Job, tiers: tuple[Tier, ...], rows: Rows, gate: Rows) -> l
 def _stored(envelope: Envelope) -> ProvenRange:
     bounds = {name: tuple(values.tolist()) for name, values in asdict(envelope).items() if name != "radius"}
     return ProvenRange(**bounds, radius=float(np.float32(envelope.radius)))
-
-
-def _rule(job: Job) -> DecisionRule | None:
-    rule = job.config.decision
-    if rule.function:
-        return None
-    needed = rule.min_confidence
-    each = (needed,) * len(rule.positions or ()) if isinstance(needed, float | int) else needed
-    return DecisionRule(rule.positions, rule.outputs, each, rule.entry, rule.exit, rule.score_output)

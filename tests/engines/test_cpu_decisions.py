@@ -7,8 +7,9 @@ import pytest
 from onnx_chains import write_chain
 
 from sparsegate.engines import targets
+from sparsegate.engines.decisions import DecisionRule
 from sparsegate.engines.errors import BadFeatures, Unsupported
-from sparsegate.engines.spec import DecisionRule, EngineSpec
+from sparsegate.engines.spec import EngineSpec
 from sparsegate.engines.tiers import MAIN, Tier
 from sparsegate.parity.rules import DecisionSettings, Rules
 
@@ -17,6 +18,7 @@ RULES = [
     (3, {"positions": SIDES}),
     (4, {"positions": (0.5, -2.0, 0.1, 1.0), "outputs": "logits", "min_confidence": (0.4, 0.5, 0.6, 0.0)}),
     (3, {"positions": SIDES, "outputs": "probabilities", "min_confidence": (0.5, 0.6, 0.75)}),
+    (3, {"positions": SIDES, "outputs": "logits", "min_confidence": 0.45}),
     (1, {"positions": (-1.0, 1.0), "outputs": "logits", "min_confidence": (0.6, 0.7)}),
     (1, {"positions": (-1.0, 1.0), "outputs": "probabilities", "min_confidence": (0.7, 0.6)}),
     (1, {"positions": (0.0, 1.0), "outputs": "probabilities"}),
@@ -43,7 +45,8 @@ def in_c(engine):
 @pytest.mark.parametrize(("width", "settings"), RULES)
 def test_positions_are_those_of_the_gate(tmp_path, width, settings):
     """Half of the outputs lie on a grid, so they tie with each other and with the thresholds."""
-    rng, engine = np.random.default_rng(0), engine_with(tmp_path, width, DecisionRule(**settings))
+    rule = DecisionRule.of(DecisionSettings(**settings).model_dump(mode="json"))
+    rng, engine = np.random.default_rng(0), engine_with(tmp_path, width, rule)
     outputs = rng.uniform(0 if settings.get("outputs") == "probabilities" else -1, 1, (2000, width))
     outputs[::2] = outputs[::2].round(1)
     outputs = outputs.astype(np.float32)

@@ -16,9 +16,10 @@ from onnx_windows import WindowModel
 from sparsegate.engines import targets
 from sparsegate.engines.cpu.engine import CpuEngine
 from sparsegate.engines.cpu.range_test import range_test
+from sparsegate.engines.decisions import DecisionRule
 from sparsegate.engines.engine import Options, rows_of
 from sparsegate.engines.errors import BadFeatures, Unsupported
-from sparsegate.engines.spec import DecisionRule, EngineSpec
+from sparsegate.engines.spec import EngineSpec
 from sparsegate.engines.tiers import ProvenRange, Tier, answering_tier
 
 

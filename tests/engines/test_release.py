@@ -57,6 +57,14 @@ def test_an_ungated_or_newer_release_is_refused(project, fields, words):
         engines.load(project.out)
 
 
+def test_an_added_file_is_refused_only_where_an_engine_could_read_it(project):
+    (project.current / "cpu/a.out").write_bytes(b"as example.c builds")
+    assert engines.load(project.out, "cpu").outputs == 3
+    (project.current / "onnxruntime/other.onnx").write_bytes(b"")
+    with pytest.raises(engines.BadRelease, match=r"other\.onnx was added"):
+        engines.load(project.out, "cpu")
+
+
 def test_a_host_that_computes_differently_is_caught_at_load(project):
     path = project.current / "probe.npz"
     recorded = dict(np.load(path))

@@ -71,3 +71,15 @@ def test_engines_are_built_from_it_and_it_can_be_rolled_back_to(tmp_path):
     assert "older rules" not in run("verify", project.out).text
     assert run("rollback", project.out).code == 0
     assert project.current == old
+
+
+def test_it_decides_by_the_rule_that_it_was_gated_with():
+    engine = engines.load(FORMAT_1 / "mlp/release", "cpu")
+    assert engine.decide(np.eye(3)).tolist() == [-1, 0, 1]
+
+
+def test_a_library_that_was_never_gated_is_refused(tmp_path):
+    project = stored_project("mlp", tmp_path)
+    (project.current / "cpu/libmodel.so").write_bytes(b"")
+    with pytest.raises(engines.BadRelease, match=r"libmodel\.so was added"):
+        engines.load(project.out)

@@ -9,7 +9,7 @@ import numpy as np
 from sparsegate.engines.cpu import ir
 from sparsegate.engines.cpu.ir import F32, F64, Value, Variable
 from sparsegate.engines.cpu.kernels.activations import exp
-from sparsegate.engines.spec import DecisionRule
+from sparsegate.engines.decisions import DecisionRule
 from sparsegate.engines.tiers import Face, NearTies
 
 
