@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsegate.parity.data.market import Floats, Market
+from sparsegate.parity.data.arrays import Indices
+from sparsegate.parity.data.market import Floats, Rows, StoredMarket
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.gate.limits import GateSettings
 from sparsegate.parity.trading.backtest import CostSettings
@@ -50,7 +51,7 @@ class Rules:
     def label_horizon(self) -> int:
         return self.labels.horizon or max(self.horizon, 1)
 
-    def decide(self, outputs: Floats, segment: NDArray[np.int32] | None = None) -> Positions:
+    def decide(self, outputs: Floats, segment: Indices | None = None) -> Positions:
         """The position for each row. A rule with a memory starts flat wherever `segment` changes."""
         rule = self.decision
         if rule.positions is not None:
@@ -88,23 +89,23 @@ class Rules:
             lead = np.minimum(lead, abs(first - self._needed(scores.argmax(1))))
         return lead
 
-    def lean(self, outputs: Floats, segment: NDArray[np.int32]) -> Positions:
+    def lean(self, outputs: Floats, segment: Indices) -> Positions:
         """How far each row leans to long, where a threshold would keep most rows flat."""
         rule = self.decision
         if rule.positions is not None:
             return self._probabilities(class_scores(outputs, rule)) @ np.array(rule.positions)
         return self.decide(outputs, segment) if rule.entry is None else score_of(outputs, rule).astype(np.float64)
 
-    def labels_for(self, market: Market) -> Labels | None:
-        """Training targets for every row: class indices under `positions`, and otherwise the label column as it is."""
-        positions = self.decision.positions
+    def labels_for(self, market: StoredMarket, rows: Rows | None = None) -> Labels | None:
+        """Training targets, by default for every row: class indices under `positions`, or the label column as it is."""
+        positions, rows = self.decision.positions, np.arange(len(market)) if rows is None else rows
         if positions is not None and self.labels.from_prices:
             sides = tuple(np.sign(positions).tolist())
-            return class_indices(directions(market, self.labels, self.label_horizon), sides)
-        classes = len(positions or self.labels.classes or ())
-        if market.labels is None or not classes:
-            return market.labels
-        return column_classes(market.labels, market.source, self.labels, classes)
+            return class_indices(directions(market, rows, self.labels, self.label_horizon), sides)
+        if market.labels is None:
+            return None
+        labels, classes = market.labels[rows], len(positions or self.labels.classes or ())
+        return column_classes(labels, market.source, self.labels, classes) if classes else labels
 
     def check(self, dense_outputs: Floats) -> None:
         """Refuse a rule that does not fit the dense model's outputs, or that reads the future."""

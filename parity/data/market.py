@@ -1,10 +1,12 @@
-"""Market data in memory, and the model's inputs cut from it."""
+"""Market data, on disk or in memory, and the model's inputs cut from it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 from numpy.typing import NDArray
+
+from sparsegate.parity.data.arrays import Array, LazyArray, extent, taken
 
 Floats = NDArray[np.float32]
 Rows = NDArray[np.int64]
@@ -13,20 +15,20 @@ SIMULATED = "SIMULATED"  # the demo book's symbol, which marks it in whatever fo
 
 
 @dataclass(frozen=True)
-class Market:
-    """One entry for each row, ordered by symbol and then by time."""
+class StoredMarket:
+    """One entry for each row, ordered by symbol and then by time. Its arrays may be too long for memory."""
 
     source: str
-    times: NDArray[np.int64]  # nanoseconds since the epoch, UTC
-    bid: NDArray[np.float64]
-    ask: NDArray[np.float64]
-    features: Floats  # (rows, features), all finite
+    times: Array  # nanoseconds since the epoch, UTC
+    bid: Array
+    ask: Array
+    features: Array  # (rows, features), all finite
     feature_names: tuple[str, ...]
-    segment: NDArray[np.int32]  # rises by one at each gap and each new symbol
-    symbol: NDArray[np.int32]  # an index into `symbols`
+    segment: Array  # rises by one at each gap and each new symbol
+    symbol: Array  # an index into `symbols`
     symbols: tuple[str, ...] = ("",)
-    labels: NDArray[np.float64] | None = None  # a class index or a score, NaN where unknown
-    recorded: Floats | None = None  # (rows, outputs) from the user's own model, NaN where it gave none
+    labels: Array | None = None  # a class index or a score, NaN where unknown
+    recorded: Array | None = None  # (rows, outputs) from the user's own model, NaN where it gave none
     counts: dict[str, int] = field(default_factory=dict)  # irregular rows by kind, for the report
     simulated: bool = False
     notes: tuple[str, ...] = ()  # what the verdict should say about the data
@@ -35,13 +37,42 @@ class Market:
     def __len__(self) -> int:
         return len(self.times)
 
+    def time_range(self, rows: Array) -> tuple[int, int]:
+        return extent(taken(self.times, rows))
+
+    def load(self, rows: Rows | slice = slice(None)) -> "Market":
+        """These rows in memory, which must be in order. A hole among them becomes a gap."""
+        every = {part.name: getattr(self, part.name) for part in fields(StoredMarket)}
+        loaded = {name: values[rows] for name, values in every.items() if isinstance(values, np.ndarray | LazyArray)}
+        if not isinstance(rows, slice):
+            starts = (np.diff(rows) != 1) | (np.diff(loaded["segment"]) != 0)
+            loaded["segment"] = np.r_[0, starts.cumsum()][: len(rows)].astype(np.int32)
+        return Market(**every | loaded)
+
+    def load_windows(self, rows: Rows, window: int) -> tuple["Market", Rows]:
+        """Only the windows that end at `rows`, and the numbers that `rows` have there."""
+        runs = np.flatnonzero(np.diff(rows) > window)
+        starts, stops = rows[np.r_[0, runs + 1]] + 1 - window, rows[np.r_[runs, -1]] + 1
+        needed = np.concatenate([np.arange(start, stop) for start, stop in zip(starts, stops, strict=True)])
+        return self.load(needed), needed.searchsorted(rows)
+
+
+@dataclass(frozen=True)
+class Market(StoredMarket):
+    """A market in memory."""
+
+    times: NDArray[np.int64]
+    bid: NDArray[np.float64]
+    ask: NDArray[np.float64]
+    features: Floats
+    segment: NDArray[np.int32]
+    symbol: NDArray[np.int32]
+    labels: NDArray[np.float64] | None = None
+    recorded: Floats | None = None
+
     @property
     def mid(self) -> NDArray[np.float64]:
         return (self.bid + self.ask) / 2
-
-    def time_range(self, rows: Rows) -> tuple[int, int]:
-        times = self.times[rows]
-        return int(times.min()), int(times.max())
 
 
 @dataclass(frozen=True)

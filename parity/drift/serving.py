@@ -27,7 +27,7 @@ def add_audit(report: DriftReport, samples: Samples, outputs: Floats, dense_outp
     market, rows = samples.market, samples.rows
     judgement = Audit(market, rows, dense_outputs, rules).judge(outputs)
     if judgement.rows:  # outputs that could not be compared have no agreement
-        stretch = stretches(market, rows)
+        stretch = stretches(market, rows)[:]
         same = rules.decide(outputs, stretch) == rules.decide(dense_outputs, stretch)
         report.add([_share("agreement", "dense model", samples, same)])
     report.checks = judgement.checks

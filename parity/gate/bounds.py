@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsegate.parity.data.arrays import Array, chunks
 from sparsegate.parity.gate.limits import BLOCKS
 
 Values = NDArray[np.float64]
@@ -59,15 +60,14 @@ class Errors:
     look: int
 
     @classmethod
-    def of(cls, wrong: NDArray[np.bool_], counts: Values, rows: Values, look: int) -> "Errors":
+    def of(cls, wrong: Array, counts: Values, rows: Values, look: int) -> "Errors":
         """A burst is as long as the run that a typical error lies in, or as the spread between blocks implies."""
         # Among many files, one will by luck show no burst at all. Assuming longer ones at each look uses the rows up.
         shortest, total = sqrt(look), counts.sum()
         if not total:
             return cls(counts, rows, shortest, look)
-        runs = np.diff(np.flatnonzero(np.diff(wrong, prepend=False, append=False)))[::2]
         variance = ((counts - total * rows / rows.sum()) ** 2).sum() * BLOCKS / (BLOCKS - 1)
-        return cls(counts, rows, float(max((runs**2).sum() / total, variance / total, shortest)), look)
+        return cls(counts, rows, float(max(_squared_runs(wrong) / total, variance / total, shortest)), look)
 
     @property
     def bursts(self) -> float:
@@ -115,3 +115,17 @@ class Errors:
 
         # Look k may spend TAIL / k², and all looks together therefore less than 1.65 TAIL.
         return -float(special.stdtrit(freedom, TAIL / self.look**2))
+
+
+def _squared_runs(wrong: Array) -> float:
+    """The sum of the squared lengths of the runs of errors."""
+    found, unfinished = 0.0, 0.0
+    for chunk in chunks(len(wrong)):
+        part = wrong[chunk]
+        runs = np.diff(np.flatnonzero(np.diff(part, prepend=False, append=False)))[::2].astype(np.float64)
+        if part[0]:
+            runs[0] += unfinished
+            found -= unfinished**2
+        found += float((runs**2).sum())
+        unfinished = float(runs[-1]) if part[-1] else 0.0
+    return found

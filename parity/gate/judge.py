@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-import numpy as np
-
-from sparsegate.parity.data.market import Floats, Market, Rows
+from sparsegate.parity.data.arrays import Array, total
+from sparsegate.parity.data.market import StoredMarket
 from sparsegate.parity.gate import breakdown
 from sparsegate.parity.gate.checks import DECISION, SHARPE, check
 from sparsegate.parity.gate.dense_run import DenseRun, broken
@@ -14,7 +13,7 @@ from sparsegate.parity.gate.results import Check, Details, Judgement, Performanc
 from sparsegate.parity.records import Trial
 from sparsegate.parity.rules import Rules
 from sparsegate.parity.trading.accuracy import Scorer
-from sparsegate.parity.trading.backtest import Money, Trades, drawdown
+from sparsegate.parity.trading.backtest import Trades, drawdown
 from sparsegate.parity.trading.sharpe import FEWEST_BARS, Bars
 
 __all__ = ["Judge", "Judgement", "broken"]
@@ -30,9 +29,9 @@ class Judge(DenseRun):
 
     def __init__(
         self,
-        market: Market,
-        rows: Rows,
-        dense_outputs: Floats,
+        market: StoredMarket,
+        rows: Array,
+        dense_outputs: Array,
         rules: Rules,
         *,
         looks: int = 1,
@@ -53,7 +52,7 @@ class Judge(DenseRun):
         stretch = paired.worst_stretch(limits, self.market.zone, may_fail=enough)
         return [*paired.totals(limits, self.margins), stretch, decision, output_error], evidence
 
-    def _details(self, paired: PairedTrades, outputs: Floats) -> tuple[Details, list[Check]]:
+    def _details(self, paired: PairedTrades, outputs: Array) -> tuple[Details, list[Check]]:
         dense = self._performance(self.dense, self.dense_outputs)
         details = Details(
             dense=dense,
@@ -83,26 +82,20 @@ class Judge(DenseRun):
         shortfall = f"There is no deflated Sharpe ratio to hold against min_deflated_sharpe: {why}."
         return [found.model_copy(update={"status": "inconclusive", "detail": why, "shortfall": shortfall})]
 
-    def _performance(self, trades: Trades, outputs: Floats) -> Performance:
+    def _performance(self, trades: Trades, outputs: Array) -> Performance:
         sharpe, deflated = self._bars.ratios(trades.net) if self.unseen else (None, None)
         accuracy, f1 = self._scorer.score(outputs, trades.positions)
         return Performance(
-            gross=float(trades.gross.sum()),
-            net=float(trades.net.sum()),
+            gross=float(total(trades.gross)),
+            net=float(total(trades.net)),
             sharpe=sharpe,
             deflated_sharpe=deflated,
             accuracy=accuracy,
             f1=f1,
-            drawdown=drawdown(self._equity(trades)),
+            drawdown=drawdown(self.timeline.ordered(trades.net), self.timeline.times),
             turnover=trades.turnover,
             overnight=trades.overnight,
         )
-
-    def _equity(self, trades: Trades) -> Money:
-        """The PnL after costs at each distinct time, over all symbols."""
-        times = self.timeline.times
-        equity: Money = self.timeline.ordered(trades.net).cumsum()[np.append(times[1:] != times[:-1], True)]
-        return equity
 
     @cached_property
     def _bars(self) -> Bars:

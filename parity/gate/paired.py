@@ -3,17 +3,19 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsegate.parity.data.arrays import Array, Derived, chunks, computed, cumulative, thinned, total
 from sparsegate.parity.gate import checks
 from sparsegate.parity.gate.bounds import Errors, Interval, Values, percentiles, resample, standard_error
 from sparsegate.parity.gate.checks import check
 from sparsegate.parity.gate.limits import BLOCKS, GateSettings
 from sparsegate.parity.gate.results import Check, figure
 from sparsegate.parity.gate.timeline import Timeline, between
-from sparsegate.parity.trading.backtest import Money, Trades
+from sparsegate.parity.trading.backtest import Trades
 from sparsegate.parity.trading.decisions import Positions
 
 # No row counts for more towards a margin than this many times the 99th percentile, or the fifth largest row.
 LARGEST_ROW, OUTLYING_ROWS = 5, 5
+PERCENTILE_ROWS = 1 << 19  # evenly spaced, from which that percentile is taken
 BOUND_OVER_LOSS = 2  # the bound on a loss of profit may be this many times the loss allowed on the rows themselves
 
 
@@ -49,13 +51,13 @@ class Margins:
         return min(*self.under(default), default.pnl_share * (self.profit or np.inf))
 
 
-def _clipped(pnl: Money) -> Money:
-    sizes = abs(pnl[pnl != 0])
+def _clipped(pnl: Array) -> Array:
+    sizes = thinned(computed(lambda part: abs(part[part != 0]), pnl), PERCENTILE_ROWS)
     if not len(sizes):
         return pnl
     place = max(len(sizes) - max(len(sizes) // 100, OUTLYING_ROWS), 0)
-    sizes.partition(place)
-    return pnl.clip(-LARGEST_ROW * sizes[place], LARGEST_ROW * sizes[place])
+    most = LARGEST_ROW * np.partition(sizes, place)[place]
+    return Derived(lambda part: part.clip(-most, most), pnl)
 
 
 class PairedTrades:
@@ -64,20 +66,20 @@ class PairedTrades:
     def __init__(self, timeline: Timeline, dense: Trades, candidate: Trades, levels: Positions, look: int) -> None:
         self.timeline, self.dense, self.candidate, self.levels = timeline, dense, candidate, levels
         self.edges = timeline.edges(BLOCKS)
-        self.wrong: NDArray[np.bool_] = dense.positions != candidate.positions
-        first, second = (np.split(timeline.ordered(model.positions), self.edges[1:-1]) for model in (dense, candidate))
-        self.confusions = np.array([_confusion(*block, levels=levels) for block in zip(first, second, strict=True)])
+        self.wrong = computed(np.not_equal, dense.positions, candidate.positions)
+        first, second = timeline.ordered(dense.positions), timeline.ordered(candidate.positions)
+        self.confusions = _confusions(first, second, self.edges, levels)
         self.errors = self._errors(self.wrong, look)
-        self.reversals = self._errors(dense.positions * candidate.positions < 0, look)
+        self.reversals = self._errors(computed(lambda a, b: a * b < 0, dense.positions, candidate.positions), look)
 
-    def blocks(self, values: Money | NDArray[np.bool_]) -> Values:
+    def blocks(self, values: Array) -> Values:
         return self.timeline.sums(values, self.edges)
 
-    def delta(self, dense: Money, candidate: Money) -> tuple[Interval, Values]:
+    def delta(self, dense: Array, candidate: Array) -> tuple[Interval, Values]:
         """The difference in PnL, and each block's part in it."""
-        by_row = candidate - dense
+        by_row = computed(np.subtract, candidate, dense)
         by_block = self.blocks(by_row)
-        return self.errors.total(by_block, float(np.linalg.norm(by_row))), by_block
+        return self.errors.total(by_block, float(np.sqrt(total(Derived(np.square, by_row))))), by_block
 
     def totals(self, limits: GateSettings, margins: Margins) -> list[Check]:
         """The checks that have bounds. Agreement is the first."""
@@ -120,7 +122,7 @@ class PairedTrades:
         detail = f"position {self.levels[worst]:g}, on {figure(taken[worst], 'count')} rows"
         return float(matched.min()), int(taken[worst]), detail
 
-    def _errors(self, wrong: NDArray[np.bool_], look: int) -> Errors:
+    def _errors(self, wrong: Array, look: int) -> Errors:
         return Errors.of(wrong, self.blocks(wrong), np.diff(self.edges).astype(np.float64), look)
 
     def _kappa(self, rate: Interval) -> Interval:
@@ -131,14 +133,21 @@ class PairedTrades:
         return found._replace(low=max(min(found.low, at_most_errors), -1.0)) if found.widened else found
 
 
-def _densest(wrong: NDArray[np.bool_], width: int) -> tuple[int, int]:
+def _densest(wrong: Array, width: int) -> tuple[int, int]:
     """The most errors in any window, and where that window starts."""
-    before = np.zeros(len(wrong) + 1, np.int32)
-    np.cumsum(wrong, out=before[1:])
-    inside = before[width:] - before[:-width]
-    return int(inside.max()), int(inside.argmax())
+    before, most, where = cumulative(wrong, np.int64), -1, 0
+    for starts in chunks(len(before) - width):
+        inside = before[starts.start + width : starts.stop + width] - before[starts]
+        if inside.max() > most:
+            most, where = int(inside.max()), starts.start + int(inside.argmax())
+    return most, where
 
 
-def _confusion(dense: Positions, candidate: Positions, *, levels: Positions) -> NDArray[np.intp]:
-    pairs = levels.searchsorted(dense) * len(levels) + levels.searchsorted(candidate)
-    return np.bincount(pairs, minlength=len(levels) ** 2).reshape(len(levels), -1)
+def _confusions(dense: Array, candidate: Array, edges: NDArray[np.int64], levels: Positions) -> NDArray[np.intp]:
+    """For each block, how often each of the dense model's positions meets each of the candidate's."""
+    counts = np.zeros((len(edges) - 1, len(levels), len(levels)), np.intp)
+    for chunk in chunks(len(dense)):
+        block = np.arange(len(counts)).repeat(np.diff(edges.clip(chunk.start, chunk.stop)))
+        cell = (block * len(levels) + levels.searchsorted(dense[chunk])) * len(levels)
+        counts += np.bincount(cell + levels.searchsorted(candidate[chunk]), minlength=counts.size).reshape(counts.shape)
+    return counts

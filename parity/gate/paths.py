@@ -65,7 +65,7 @@ def _repeated(samples: Samples, count: int) -> Samples:
 def run_streamed(stream: Stream, samples: Samples, on_progress: OnProgress | None = None) -> Floats:
     """The outputs for all samples, pushing one row at a time and starting afresh after each gap."""
     features = samples.market.features
-    starts = np.diff(stretches(samples.market, samples.rows), prepend=-1) > 0
+    starts = np.diff(stretches(samples.market, samples.rows)[:], prepend=-1) != 0
     outputs = np.empty((len(samples), 0), np.float32)
     for index, row in enumerate(samples.rows):
         if starts[index]:

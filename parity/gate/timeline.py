@@ -1,12 +1,14 @@
 """The judged rows in order of time, whatever their symbol, and their times in the data's own zone."""
 
+from collections.abc import Iterator
 from datetime import UTC, datetime, tzinfo
-from typing import Any
 from zoneinfo import ZoneInfo
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsegate.parity.data.arrays import Array, Indices, Range, sums_between, whole_runs
+from sparsegate.parity.data.sorting import Sorting
 from sparsegate.parity.gate.bounds import Values
 
 DAY = 86_400
@@ -41,9 +43,9 @@ def local_seconds(times: NDArray[np.int64], zone: str) -> NDArray[np.int64]:
 class Timeline:
     """Symbols move together, so blocks, periods and bars are cut by time across all of them."""
 
-    def __init__(self, times: NDArray[np.int64]) -> None:
-        self.interleaved = bool((times[1:] < times[:-1]).any())
-        self._order = np.argsort(times, kind="stable") if self.interleaved else slice(None)
+    def __init__(self, times: Array) -> None:
+        sorting = Sorting(times)
+        self.interleaved, self.ordered = sorting.moves_rows, sorting.ordered
         self.times = self.ordered(times)
 
     def __len__(self) -> int:
@@ -53,13 +55,15 @@ class Timeline:
     def time_range(self) -> tuple[int, int]:
         return int(self.times[0]), int(self.times[-1])
 
-    def ordered(self, values: NDArray[Any]) -> NDArray[Any]:
-        return values[self._order]
+    def chunks(self, size: int | None = None) -> Iterator[Indices]:
+        """The places of each chunk's rows, rising. The chunks follow in time, and all rows of one time share one."""
+        places = self.ordered(Range(len(self)))
+        return (np.sort(places[chunk]) for chunk in whole_runs(self.times, size))
 
     def edges(self, parts: int) -> NDArray[np.int64]:
         """Where each of `parts` equal consecutive parts starts, and where the last one ends."""
         parts = min(parts, len(self))
         return np.arange(parts + 1) * len(self) // parts
 
-    def sums(self, values: NDArray[Any], edges: NDArray[np.int64]) -> Values:
-        return np.add.reduceat(self.ordered(values), edges[:-1], dtype=np.float64)
+    def sums(self, values: Array, edges: NDArray[np.int64]) -> Values:
+        return sums_between(self.ordered(values), edges)

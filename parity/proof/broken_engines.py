@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from sparsegate.parity.data.arrays import total
 from sparsegate.parity.data.market import Floats, Market, Rows, Samples
 from sparsegate.parity.gate.bounds import standard_error
 from sparsegate.parity.gate.judge import Judge
@@ -70,16 +71,16 @@ def _thin_edge(market: Market, dense: Floats) -> tuple[Rules, dict[str, Fault]]:
     every_row = np.arange(len(market))
     free = Judge(market, every_row, dense, RULES)
     error = standard_error(free.timeline.sums(free.dense.net, free.timeline.edges(BLOCKS)))
-    fee = (float(free.dense.net.sum()) - THIN_EDGE * error) / free.dense.turnover
+    fee = (float(total(free.dense.net)) - THIN_EDGE * error) / free.dense.turnover
     rules = replace(RULES, costs=CostSettings(fee=fee))
     judge = Judge(market, every_row, dense, rules)
-    gains = np.random.default_rng(0).permutation(np.flatnonzero(judge.dense.gross > 0))
+    gains = np.random.default_rng(0).permutation(np.flatnonzero(judge.dense.gross[:] > 0))
 
     def sitting_out(count: int) -> Floats:
         return overruled(dense, np.isin(every_row, gains[:count]), np.ones(len(market), np.int64))
 
     def lost(count: int) -> float:
-        return float(1 - judge.pair(sitting_out(count)).candidate.net.sum() / judge.dense.net.sum())
+        return float(1 - total(judge.pair(sitting_out(count)).candidate.net) / total(judge.dense.net))
 
     count = bisect_left(range(len(gains)), 0.25, key=lost)
     return rules, {"Loses a quarter of a slight profit": sitting_out(count).__getitem__}

@@ -5,48 +5,58 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsegate.parity.data.market import Floats, Market, Rows
+from sparsegate.parity.data.arrays import Array, chunks, computed, extent
+from sparsegate.parity.data.market import Floats, Rows, StoredMarket
 from sparsegate.parity.rules import Rules
 from sparsegate.parity.trading.decisions import Positions, class_scores, score_of
 from sparsegate.parity.trading.labels import describe_directions, directions
 
-
-def accuracy_and_f1(truth: NDArray[Any], predicted: NDArray[Any]) -> tuple[float, float]:
-    """For class indices. F1 is the plain mean over the classes that occur on either side."""
-    classes = int(max(truth.max(), predicted.max())) + 1
-    right = np.bincount(truth[truth == predicted], minlength=classes)
-    both = np.bincount(truth, minlength=classes) + np.bincount(predicted, minlength=classes)
-    return float(right.sum() / len(truth)), float(np.mean(2 * right[both > 0] / both[both > 0]))
+UNKNOWN = -1
 
 
 class Scorer:
     """Compares classes where the labels are classes, and otherwise directions."""
 
-    def __init__(self, market: Market, rows: Rows, rules: Rules) -> None:
-        self.rule = rules.decision
-        self.by_class = not rules.labels.from_prices and bool(self.rule.positions or rules.labels.classes)
-        labels = rules.labels_for(market) if self.by_class else None
-        self.definition = "the classes in the data's label column"
-        if rules.labels.from_prices:
-            labels = directions(market, rules.labels, rules.label_horizon)
-            self.definition = describe_directions(rules.labels, rules.label_horizon)
-        elif not self.by_class and self.rule.entry is not None:
-            labels = market.labels
-            self.definition = "the sign of the data's label column, against the sign of the score"
-        self.by_score = self.rule.entry is not None and not rules.labels.from_prices
-        truth = np.empty(0) if labels is None else labels[rows]
-        self.known = ~np.isnan(truth)
-        self.truth = (truth[self.known] if self.by_class else np.sign(truth[self.known]) + 1).astype(np.int16)
-        if not len(self.truth):
+    def __init__(self, market: StoredMarket, rows: Array, rules: Rules) -> None:
+        self.rule, from_prices = rules.decision, rules.labels.from_prices
+        self.by_class = not from_prices and bool(self.rule.positions or rules.labels.classes)
+        self.by_score = self.rule.entry is not None and not from_prices
+        self.truth = computed(lambda part: self._truth(market, part, rules), rows)
+        if extent(self.truth)[1] == UNKNOWN:
             self.definition = ""
-
-    def score(self, outputs: Floats, positions: Positions) -> tuple[float, float] | tuple[None, None]:
-        if not len(self.truth):
-            return None, None
-        if self.by_class:
-            predicted = class_scores(outputs, self.rule).argmax(1)
-        elif self.rule.positions is not None:
-            predicted = (np.sign(self.rule.positions) + 1).astype(np.int16)[class_scores(outputs, self.rule).argmax(1)]
+        elif from_prices:
+            self.definition = describe_directions(rules.labels, rules.label_horizon)
+        elif self.by_class:
+            self.definition = "the classes in the data's label column"
         else:
-            predicted = np.sign(score_of(outputs, self.rule) if self.by_score else positions).astype(np.int16) + 1
-        return accuracy_and_f1(self.truth, predicted[self.known])
+            self.definition = "the sign of the data's label column, against the sign of the score"
+
+    def score(self, outputs: Array, positions: Array) -> tuple[float, float] | tuple[None, None]:
+        """F1 is the plain mean over the classes that occur on either side."""
+        if not self.definition:
+            return None, None
+        classes = max(extent(self.truth)[1] + 1, outputs.shape[1], 3)
+        right, both = np.zeros((2, classes))
+        for chunk in chunks(len(outputs)):
+            known = (truth := self.truth[chunk]) != UNKNOWN
+            truth, predicted = truth[known], self._predicted(outputs[chunk], positions[chunk])[known]
+            right += np.bincount(truth[truth == predicted], minlength=classes)
+            both += np.bincount(truth, minlength=classes) + np.bincount(predicted, minlength=classes)
+        return float(2 * right.sum() / both.sum()), float(np.mean(2 * right[both > 0] / both[both > 0]))
+
+    def _truth(self, market: StoredMarket, rows: Rows, rules: Rules) -> NDArray[np.int16]:
+        labels = None
+        if self.by_class:
+            labels = rules.labels_for(market, rows)
+        elif rules.labels.from_prices:
+            labels = np.sign(directions(market, rows, rules.labels, rules.label_horizon)) + 1
+        elif self.by_score and market.labels is not None:
+            labels = np.sign(market.labels[rows]) + 1
+        return (np.full(len(rows), UNKNOWN) if labels is None else np.nan_to_num(labels, nan=UNKNOWN)).astype(np.int16)
+
+    def _predicted(self, outputs: Floats, positions: Positions) -> NDArray[Any]:
+        if self.by_class:
+            return np.asarray(class_scores(outputs, self.rule).argmax(1))
+        if self.rule.positions is not None:
+            positions = np.array(self.rule.positions)[class_scores(outputs, self.rule).argmax(1)]
+        return np.asarray(np.sign(score_of(outputs, self.rule) if self.by_score else positions), np.int16) + 1

@@ -1,12 +1,15 @@
 """Causal PnL that pays its costs: `[costs]` in the config."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from sparsegate.parity.data.market import Market, Rows
+from sparsegate.parity.data.arrays import Array, Derived, Range, allocate, taken, whole_runs
+from sparsegate.parity.data.market import Rows, StoredMarket
 from sparsegate.parity.gate.timeline import DAY, local_seconds
 from sparsegate.parity.section import Section
 from sparsegate.parity.trading.decisions import Positions
@@ -24,33 +27,25 @@ class CostSettings(Section):
 class Trades:
     """One model's decisions, and what they earned on each row."""
 
-    positions: Positions
-    gross: Money
-    net: Money
+    positions: Array
+    gross: Array
+    net: Array
     changes: int  # of decision, within unbroken stretches
     turnover: float  # units traded
     overnight: int  # how often a position is carried into another day
 
 
-def drawdown(equity: Money) -> float:
-    """The largest fall from an earlier peak, for an account that starts at zero."""
-    peaks = np.maximum.accumulate(equity).clip(min=0)
-    return float(np.subtract(peaks, equity, out=peaks).max())
-
-
-def stretches(market: Market, rows: Rows) -> NDArray[np.int32]:
-    """A number for each of `rows` that rises at each gap, each new symbol and each hole in `rows`."""
-    number = np.zeros(len(rows), np.int32)
-    np.cumsum((np.diff(rows) != 1) | (np.diff(market.segment[rows]) != 0), out=number[1:])
-    return number
+def stretches(market: StoredMarket, rows: Array) -> Array:
+    """A number for each of `rows`, which are in order. It rises at each gap, each new symbol and each hole in them."""
+    return Derived(lambda rows, places: rows - places + market.segment[rows], rows, Range(len(rows)))
 
 
 class Backtest:
-    """The prices of one set of rows, ready for any positions."""
+    """The prices of rows that fit in memory, ready for any positions."""
 
-    def __init__(self, market: Market, rows: Rows, costs: CostSettings) -> None:
+    def __init__(self, market: StoredMarket, rows: Rows, costs: CostSettings) -> None:
         self.delay = costs.delay
-        self.stretch = stretches(market, rows)
+        self.stretch = stretches(market, rows)[:]
         bid, ask = market.bid[rows], market.ask[rows]
         mid = (bid + ask) / 2
         self.unit_cost = (ask - bid) / 2 + costs.fee + abs(mid) * (costs.fee_bps / 1e4)
@@ -67,17 +62,19 @@ class Backtest:
         leaders = self.unreachable[first][first.cumsum() - 1]
         self.carried_from, self.still_flat = leaders - 1, self.unreachable[np.isin(leaders, self.starts)]
 
-    def run(self, decisions: Positions) -> Trades:
-        changes = np.count_nonzero((decisions[1:] != decisions[:-1]) & (self.stretch[1:] == self.stretch[:-1]))
+    def run(self, decisions: Positions, own: slice = slice(None)) -> Trades:
+        """The trades on the rows in `own`. The others only say what came before them and what follows."""
+        changed = np.r_[False, (decisions[1:] != decisions[:-1]) & (self.stretch[1:] == self.stretch[:-1])]
         held = self._held(decisions)
         traded = np.ediff1d(held, to_begin=0.0)
         traded[self.starts] = held[self.starts]
-        turnover = float(np.abs(traded, out=traded).sum())
-        overnight = int(np.count_nonzero(held[self.before_midnights]))
-        # In place, because there may be ten million rows.
-        gross = np.multiply(held, self.move, out=held)
-        costs = np.multiply(traded, self.unit_cost, out=traded)
-        return Trades(decisions, gross, np.subtract(gross, costs, out=costs), int(changes), turnover, overnight)
+        np.abs(traded, out=traded)
+        first, end, _ = own.indices(len(held))
+        midnights = self.before_midnights[(self.before_midnights >= first) & (self.before_midnights < end)]
+        gross = (held * self.move)[own]
+        net = gross - (traded * self.unit_cost)[own]
+        counts = int(changed[own].sum()), float(traded[own].sum()), int(np.count_nonzero(held[midnights]))
+        return Trades(decisions[own], gross, net, *counts)
 
     def _held(self, decisions: Positions) -> Positions:
         held = np.zeros(len(decisions))
@@ -87,3 +84,34 @@ class Backtest:
         held[self.still_flat] = 0
         held[self.before_gaps] = 0
         return held
+
+
+class ChunkedBacktest:
+    """Any number of rows. Each chunk is run with the rows whose decisions reach into it, and with the row after it."""
+
+    def __init__(self, market: StoredMarket, rows: Array, costs: CostSettings) -> None:
+        self._chunks, self._lead = list(whole_runs(taken(market.times, rows))), costs.delay + 1
+        self._prices: Callable[[int, int], Backtest] = lru_cache(1)(
+            lambda start, stop: Backtest(market, rows[start:stop], costs)
+        )
+
+    def run(self, decisions: Array) -> Trades:
+        gross, net = (allocate(len(decisions), np.float64) for _ in range(2))
+        changes, turnover, overnight = 0, 0.0, 0
+        for chunk in self._chunks:
+            start, stop = max(chunk.start - self._lead, 0), chunk.stop + 1
+            part = self._prices(start, stop).run(decisions[start:stop], slice(chunk.start - start, chunk.stop - start))
+            gross[chunk], net[chunk] = part.gross[:], part.net[:]
+            changes, turnover, overnight = changes + part.changes, turnover + part.turnover, overnight + part.overnight
+        return Trades(decisions, gross, net, changes, turnover, overnight)
+
+
+def drawdown(pnl: Array, times: Array) -> float:
+    """The largest fall from an earlier peak, for an account that starts at zero. Both arrays are in order of time."""
+    last = peak = fall = 0.0
+    for chunk in whole_runs(times):
+        when = times[chunk]
+        equity = (last + pnl[chunk].cumsum())[np.append(when[1:] != when[:-1], True)]
+        peaks = np.maximum.accumulate(equity).clip(min=peak)
+        last, peak, fall = equity[-1], peaks[-1], max(fall, float((peaks - equity).max()))
+    return fall

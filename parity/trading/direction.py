@@ -70,7 +70,7 @@ class _Sample:
 
     @classmethod
     def of(cls, market: Market, rows: Rows, dense: Callable[[Rows], Floats], rules: Rules) -> Self:
-        lean = rules.lean(np.nan_to_num(dense(rows), posinf=0, neginf=0), stretches(market, rows))
+        lean = rules.lean(np.nan_to_num(dense(rows), posinf=0, neginf=0), stretches(market, rows)[:])
         order = np.argsort(market.times[rows], kind="stable")
         return cls(market, rows[order], _clipped(lean[order]))
 

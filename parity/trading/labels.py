@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from sparsegate.parity.data.market import Market
+from sparsegate.parity.data.market import Rows, StoredMarket
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.section import Section
 
@@ -34,16 +34,14 @@ class LabelSettings(Section):
         return self
 
 
-def directions(market: Market, settings: LabelSettings, horizon: int) -> Labels:
+def directions(market: StoredMarket, rows: Rows, settings: LabelSettings, horizon: int) -> Labels:
     """-1, 0 or 1 as the mid falls, stays within the threshold or rises. Unknown where a gap comes first."""
-    mid = market.mid
-    now, move = mid[:-horizon], mid[horizon:] - mid[:-horizon]
+    later = np.minimum(rows + horizon, len(market) - 1)
+    now, then = ((market.bid[at] + market.ask[at]) / 2 for at in (rows, later))
     # A move of exactly one threshold is flat, whichever way its prices were rounded to binary.
     band = (settings.threshold or 0) + abs(now) * ((settings.threshold_bps or 0) / 1e4 + 1e-12)
-    unbroken = market.segment[horizon:] == market.segment[:-horizon]
-    labels = np.full(len(mid), np.nan)
-    labels[:-horizon] = np.where(unbroken, np.sign(move) * (abs(move) > band), np.nan)
-    return labels
+    unbroken = (market.segment[later] == market.segment[rows]) & (later == rows + horizon)
+    return np.where(unbroken, np.sign(then - now) * (abs(then - now) > band), np.nan)
 
 
 def describe_directions(settings: LabelSettings, horizon: int) -> str:

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
+from sparsegate.parity.data.arrays import Array, Derived, run_edges
 from sparsegate.parity.gate.limits import GateSettings
 from sparsegate.parity.gate.results import Deflation
 from sparsegate.parity.gate.timeline import Timeline
 from sparsegate.parity.records import Trial
-from sparsegate.parity.trading.backtest import Money
 
 BAR_SECONDS = (86400, 3600, 900, 300, 60, 10, 1, 0.1, 0.01, 0.001)
 WANTED_BARS = 100
@@ -72,7 +72,7 @@ class Bars:
             benchmark=expected_maximum(effective, variance),
         )
 
-    def ratios(self, pnl: Money) -> tuple[float, float] | tuple[None, None]:
+    def ratios(self, pnl: Array) -> tuple[float, float] | tuple[None, None]:
         """The Sharpe ratio for one bar, and its deflated form. Neither exists for too few bars or a constant PnL."""
         bars = self.timeline.sums(pnl, self.edges)
         if len(bars) < FEWEST_BARS or not np.ptp(bars):
@@ -83,6 +83,5 @@ class Bars:
         return sharpe, probabilistic_sharpe(sharpe, self.deflation.benchmark, len(bars), skewness, kurtosis)
 
 
-def _bar_edges(times: NDArray[np.int64], seconds: float) -> NDArray[np.int64]:
-    bar = times // round(seconds * 1e9)
-    return np.concatenate([[0], np.flatnonzero(bar[1:] != bar[:-1]) + 1, [len(times)]])
+def _bar_edges(times: Array, seconds: float) -> NDArray[np.int64]:
+    return run_edges(Derived(lambda part: part // round(seconds * 1e9), times))
