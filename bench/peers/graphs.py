@@ -8,7 +8,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+import onnx_ir as ir
+from onnx_ir.passes import common
 
 from sparsegate.engines.engine import Floats
 
@@ -21,30 +22,25 @@ def is_quantized(model: Path) -> bool:
 
 def write_float(model: Path, path: Path) -> Path:
     """The same weights in float32, with no rounding of activations."""
-    proto = onnx.load(model)
-    graph = proto.graph
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    outputs = {value.name for value in graph.output}
-    same_as: dict[str, str] = {}
-    kept = []
-    for node in graph.node:
-        node.input[:] = [same_as.get(name, name) for name in node.input]
-        if node.op_type == "DequantizeLinear" and all(name in constants for name in node.input):
-            weight, scale, *zero = (numpy_helper.to_array(constants[name]) for name in node.input)
-            axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 1)
-            shape = [-1 if index == axis % max(weight.ndim, 1) else 1 for index in range(weight.ndim)]
+    loaded = ir.load(model)
+    for node in loaded.graph:
+        if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
+            continue
+        stored = [value.const_value.numpy() for value in node.inputs if value and value.const_value is not None]
+        if node.op_type == "DequantizeLinear" and len(stored) == len(node.inputs):
+            weight, scale, *zero = stored
+            axis = node.attributes.get_int("axis", 1) % max(weight.ndim, 1)
+            shape = [-1 if index == axis else 1 for index in range(weight.ndim)]
             values = (weight.astype(np.float32) - (zero[0].reshape(shape) if zero else 0)) * scale.reshape(shape)
-            constants[node.output[0]] = numpy_helper.from_array(values.astype(np.float32), node.output[0])
-        elif node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
-            kept.append(node)
-        elif node.output[0] in outputs:
-            kept.append(onnx.helper.make_node("Identity", node.input[:1], node.output))
-        else:
-            same_as[node.output[0]] = node.input[0]
-    read = {name for node in kept for name in node.input}
-    weights = [tensor for name, tensor in constants.items() if name in read]
-    rebuilt = onnx.helper.make_graph(kept, graph.name, graph.input, graph.output, weights)
-    onnx.save(onnx.helper.make_model(rebuilt, opset_imports=proto.opset_import, ir_version=proto.ir_version), path)
+            constant = ir.val(f"{node.outputs[0].name}.float", const_value=ir.tensor(values.astype(np.float32)))
+            loaded.graph.register_initializer(constant)
+            node.replace_input_with(0, constant)
+        node.op_type = "Identity"
+        node.resize_inputs(1)
+        node.attributes.clear()
+    common.IdentityEliminationPass()(loaded)
+    common.RemoveUnusedNodesPass()(loaded)
+    ir.save(loaded, path)
     return path
 
 
