@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -15,13 +16,14 @@ import pytest
 import torch
 from small_job import run
 
-from sparsegate import engines
+from sparsegate import engines, exporter
 from sparsegate.engines.cuda import gpu
 from sparsegate.engines.release import Release
 from sparsegate.exporter import api
 from sparsegate.exporter.compress import stages
 from sparsegate.exporter.demo import DemoModel
 from sparsegate.exporter.pipeline import release
+from sparsegate.exporter.pipeline.compressor import own_code
 from sparsegate.parity.verdict import Verdict
 
 CPU = ("--target", "cpu", "--replace")
@@ -86,6 +88,17 @@ def test_a_refusal_says_why_and_a_loosened_limit_is_named(project):
     assert run("rollback", project.out).code == 0
     assert project.current == before
     assert run("rollback", project.out).code == 2
+
+
+def test_only_the_code_of_compression_discards_finished_stages(tmp_path, monkeypatch):
+    copy = shutil.copytree(Path(exporter.__file__).parent, tmp_path / "exporter")
+    monkeypatch.setattr(exporter, "__file__", copy / "__init__.py")
+    before = own_code()
+    for path in (copy / "cli").glob("*.py"):
+        path.write_text("other help")
+    assert own_code() == before
+    (copy / "compress/structured/pruning.py").write_text("other pruning")
+    assert own_code() != before
 
 
 def test_a_rerun_resumes_and_a_changed_input_does_not(project, monkeypatch):
