@@ -23,7 +23,7 @@ class Batch:
         return Batch(self.inputs.to(device), *(t if t is None else t.to(device) for t in (self.labels, self.targets)))
 
 
-class Source(Protocol):
+class BatchSource(Protocol):
     def draw(self, count: int, random: np.random.Generator) -> Batch: ...
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from sparsegate.exporter.compress import curvature, soap
 from sparsegate.exporter.compress.augmentation import Augmenter
 from sparsegate.exporter.compress.budget import Budget, forward_cost
-from sparsegate.exporter.compress.data import Source, TrainingData
+from sparsegate.exporter.compress.data import BatchSource, TrainingData
 from sparsegate.exporter.compress.device import best_device
 from sparsegate.exporter.compress.fitting import affordable
 from sparsegate.exporter.compress.layers import Layer, survey
@@ -58,7 +58,7 @@ def distil(
     teacher, loss = fold_batch_norms(dense, examples).to(best_device()), distillation(dense, examples, settings)
     augmenter = Augmenter(rest)
     cache = TeacherCache(augmenter, teacher, math.ceil(budget.distinct / budget.batch_size), settings.seed)
-    source: Source = cache if settings.loss == "logits" else rest
+    source: BatchSource = cache if settings.loss == "logits" else rest
     validation = _Validation(held_back, teacher, dense_layers, loss)
 
     def run(rate: float, samples: int, stage: str) -> TrainingRun:

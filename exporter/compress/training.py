@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from sparsegate.exporter.compress.data import Source
+from sparsegate.exporter.compress.data import BatchSource
 from sparsegate.exporter.compress.data import TrainingData as TrainingData
 from sparsegate.exporter.compress.device import best_device, tensor_cores
 from sparsegate.exporter.compress.losses import Loss
@@ -58,7 +58,7 @@ class Plan:
 
 def train(
     model: nn.Module,
-    data: Source,
+    data: BatchSource,
     loss: Loss,
     plan: Plan,
     masks: Masks | None = None,

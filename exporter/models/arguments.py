@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sparsegate.exporter.models.pickles import Record
+from sparsegate.exporter.models.pickles import Pickled
 
 RECORDED_UNDER = ("hyper_parameters", "hparams", "model_args", "model_kwargs", "model_config", "args", "config", "cfg")
 MOST_ITEMS, MAX_DEPTH = 200, 3
@@ -33,7 +33,7 @@ def recorded_arguments(saved: Any) -> dict[str, dict[str, Any]]:
 
 
 def _plain(value: Any, depth: int) -> Any:
-    if isinstance(value, Record) and not value:
+    if isinstance(value, Pickled) and not value:
         value = value.state  # an argparse.Namespace, or a dataclass
     if isinstance(value, dict) and "_modules" in value:  # a layer
         return None

@@ -14,7 +14,7 @@ from sparsegate.exporter.errors import TooLarge
 from sparsegate.exporter.models.archive import is_archive, read_archive
 from sparsegate.exporter.models.arguments import recorded_arguments
 from sparsegate.exporter.models.budget import MemoryBudget
-from sparsegate.exporter.models.pickles import Record, is_tensor, read_pickle, to_tensor
+from sparsegate.exporter.models.pickles import Pickled, is_tensor, read_pickle, to_tensor
 from sparsegate.parity.errors import BadInput
 
 STEP_COUNTER = "num_batches_tracked"  # BatchNorm's, which no output depends on and old checkpoints lack
@@ -120,7 +120,7 @@ def _search(value: Any, place: tuple[str, ...], seen: set[int]) -> Iterator[tupl
         yield where, dict(_module_tensors(value, ""))
         return
     items = dict(value) if isinstance(value, dict) else dict(enumerate(value))
-    if isinstance(value, Record) and not items and isinstance(value.state, dict):
+    if isinstance(value, Pickled) and not items and isinstance(value.state, dict):
         items = value.state
     if "param_groups" in items:  # an optimizer's moments
         return
@@ -130,17 +130,17 @@ def _search(value: Any, place: tuple[str, ...], seen: set[int]) -> Iterator[tupl
         yield from _search(item, (*place, str(name)), seen)
 
 
-def _is_module(value: Any) -> TypeGuard[Record]:
-    state = value.state if isinstance(value, Record) else None
+def _is_module(value: Any) -> TypeGuard[Pickled]:
+    state = value.state if isinstance(value, Pickled) else None
     return isinstance(state, dict) and ("_modules" in state or value.name.startswith("__torch__."))
 
 
-def _module_tensors(module: Record, prefix: str) -> Iterator[tuple[str, Record]]:
+def _module_tensors(module: Pickled, prefix: str) -> Iterator[tuple[str, Pickled]]:
     """What `state_dict` would give, for a pickled module or a TorchScript one."""
     members = module.state
     if "_modules" in members:
         unsaved = members.get("_non_persistent_buffers_set", ())
-        unsaved = unsaved.args[0] if isinstance(unsaved, Record) else unsaved
+        unsaved = unsaved.args[0] if isinstance(unsaved, Pickled) else unsaved
         buffers = {name: buffer for name, buffer in members["_buffers"].items() if name not in unsaved}
         members = {**members["_parameters"], **buffers, **members["_modules"]}
     for name, member in members.items():

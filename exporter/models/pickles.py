@@ -35,7 +35,7 @@ _DTYPES = {
 }
 
 
-class Record(dict[Any, Any]):
+class Pickled(dict[Any, Any]):
     """What the pickle asked for: a name, its arguments, its state, and its items if it is a mapping."""
 
     name = ""
@@ -49,8 +49,8 @@ class Record(dict[Any, Any]):
 
     def __init__(self, *_: Any, **__: Any) -> None: ...
 
-    def __call__(self, *args: Any) -> "Record":
-        return Record(*args)
+    def __call__(self, *args: Any) -> "Pickled":
+        return Pickled(*args)
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -75,8 +75,8 @@ class _Reader(pickle.Unpickler):
         self.read_storage = read
         self.kinds: dict[str, str] = {}
 
-    def find_class(self, module: str, name: str) -> type[Record]:
-        return type("Record", (Record,), {"name": f"{module}.{name}"})
+    def find_class(self, module: str, name: str) -> type[Pickled]:
+        return type("Pickled", (Pickled,), {"name": f"{module}.{name}"})
 
     def persistent_load(self, pid: Any) -> Any:
         if pid[0] == "module":  # an old pickled module's class, beside its source text
@@ -114,10 +114,10 @@ def read_pickle(data: bytes, budget: MemoryBudget) -> Any:
 
 def is_tensor(value: object) -> bool:
     rebuilds = ("torch._utils._rebuild_", "torch._tensor._rebuild_")
-    return isinstance(value, Tensor) or (isinstance(value, Record) and value.name.startswith(rebuilds))
+    return isinstance(value, Tensor) or (isinstance(value, Pickled) and value.name.startswith(rebuilds))
 
 
-def to_tensor(record: Record, budget: MemoryBudget) -> Tensor:
+def to_tensor(record: Pickled, budget: MemoryBudget) -> Tensor:
     kind, args = record.name.rpartition("._rebuild_")[2], record.args
     if kind.startswith(("parameter", "device_tensor_from_cpu_tensor")):
         return to_tensor(args[0], budget)
@@ -126,9 +126,9 @@ def to_tensor(record: Record, budget: MemoryBudget) -> Tensor:
     if kind not in ("tensor", "tensor_v2"):
         raise ValueError(f"it is stored as a {kind}, and only dense float tensors are supported")
     storage, offset, shape, strides, *_ = args
-    if isinstance(storage, Record):  # pickle.dump nests a whole old-style file for each storage
+    if isinstance(storage, Pickled):  # pickle.dump nests a whole old-style file for each storage
         nested = storage.args[0]
-        storage = read_pickle(nested.args[0].encode("latin1") if isinstance(nested, Record) else nested, budget)
+        storage = read_pickle(nested.args[0].encode("latin1") if isinstance(nested, Pickled) else nested, budget)
     return from_bytes(storage.read(), _DTYPES[storage.kind], shape, strides, offset, budget)
 
 

@@ -43,7 +43,7 @@ class _Budget:
             )
 
 
-class Reading:
+class JoinedTables:
     """All the tables end to end, in the order of their first times, and the rows of them that count."""
 
     def __init__(self, sources: list[Source], settings: DataSettings, name: str) -> None:

@@ -12,7 +12,7 @@ from sparsegate.parity.data.columns import folded, listed
 from sparsegate.parity.data.files import open_tables
 from sparsegate.parity.data.function import with_function
 from sparsegate.parity.data.market import SIMULATED, Market, Rows, Samples
-from sparsegate.parity.data.passes import Reading
+from sparsegate.parity.data.passes import JoinedTables
 from sparsegate.parity.data.settings import DataSettings
 from sparsegate.parity.data.shapes import features_come_first
 from sparsegate.parity.data.source import Source
@@ -25,7 +25,7 @@ def read_market(settings: DataSettings, root: Path, source: Path | pd.DataFrame 
     name, tables = _tables(settings, root, source)
     sources = [Source(table, settings) for table in tables]
     _refuse_other_columns(sources)
-    reading = Reading(sources, settings, name)
+    reading = JoinedTables(sources, settings, name)
     quotes, kept = reading.quotes, reading.kept
     rows, first = kept.rows, sources[0]
     inputs, labels, recorded, with_empty_levels = reading.values(rows)

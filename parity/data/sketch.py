@@ -9,7 +9,7 @@ from sparsegate.parity.data import roles
 from sparsegate.parity.data.columns import LOOKS_AHEAD, folded, matching
 from sparsegate.parity.data.files import open_tables
 from sparsegate.parity.data.levels import book_levels
-from sparsegate.parity.data.passes import Reading
+from sparsegate.parity.data.passes import JoinedTables
 from sparsegate.parity.data.settings import DataSettings
 from sparsegate.parity.data.source import Source
 from sparsegate.parity.data.splits import time_text
@@ -57,7 +57,7 @@ def sketch_data(path: Path) -> DataSketch:
 
 
 def _add_rows(sketch: DataSketch, tables: list[Table], settings: DataSettings, name: str) -> None:
-    reading = Reading([Source(table, settings) for table in tables], settings, name)
+    reading = JoinedTables([Source(table, settings) for table in tables], settings, name)
     times = reading.quotes.times[reading.kept.rows]
     sketch.summary += f" {len(times):,} rows, from {time_text(times.min())} to {time_text(times.max())}."
     sketch.summary += "".join(f" {kind.capitalize()}: {count:,}." for kind, count in reading.counts.items())

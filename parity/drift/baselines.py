@@ -39,7 +39,7 @@ class Scale(BaseModel):
     feature_deviations: list[float]
 
 
-class Series(BaseModel):
+class BaselineSeries(BaseModel):
     kind: str
     subject: str
     values: list[float]  # one for each block, oldest first
@@ -49,7 +49,7 @@ class Baselines(BaseModel):
     format_version: int = FORMAT_VERSION
     rows: int
     scale: Scale
-    series: list[Series]
+    series: list[BaselineSeries]
     feature_shifts: list[list[float]]  # (blocks, features): each mean, in standard deviations
 
 
@@ -72,7 +72,7 @@ def record(samples: Samples, observer: Observer) -> Baselines:
     )
     blocks = observe(samples, scale, observer)
     series = [
-        Series(kind=kind, subject=subject, values=[round(block.measures[kind, subject], 6) for block in blocks])
+        BaselineSeries(kind=kind, subject=subject, values=[round(block.measures[kind, subject], 6) for block in blocks])
         for kind, subject in blocks[0].measures
     ]
     shifts = [block.feature_shifts.round(3).tolist() for block in blocks]

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from sparsegate.parity.data.market import Samples
 from sparsegate.parity.data.splits import time_text
-from sparsegate.parity.drift.baselines import BLOCK_ROWS, Baselines, Block, Observer, Series, observe
+from sparsegate.parity.drift.baselines import BLOCK_ROWS, Baselines, BaselineSeries, Block, Observer, observe
 from sparsegate.parity.drift.report import LATEST_SHARE, DriftReport, Measure, Reading
 from sparsegate.parity.errors import BadInput
 
@@ -95,7 +95,7 @@ class _Stretch:
         means = sliding_window_view(values, length, axis=0).mean(-1)
         return means.min(0), means.max(0)
 
-    def reading(self, series: Series) -> Reading:
+    def reading(self, series: BaselineSeries) -> Reading:
         (low, high), margin = self.seen_range(series.values), MARGINS[series.kind] * self.widening
         value = float(np.mean([block.measures[series.kind, series.subject] for block in self.blocks]))
         return Reading(value=value, low=low - margin if series.kind in TWO_SIDED else None, high=high + margin)

@@ -33,7 +33,7 @@ class Tap:
     stop: Index
 
 
-class Patches:
+class PatchLayout:
     """How an operation's patches lie in its source."""
 
     def __init__(self, op: g.Patches, step: Step) -> None:
@@ -96,7 +96,7 @@ def scratch_bytes(op: g.Dense, layer: PackedLayer, tile: int) -> int:
 
 def dense(op: g.Dense, layer: PackedLayer, tile: int, step: Step) -> Index:
     """Gives nonzero if a quantizer met a NaN. `tile` is the most samples that the step may be given."""
-    patches, met_nan, size = Patches(op, step), Variable(0), layer.inputs
+    patches, met_nan, size = PatchLayout(op, step), Variable(0), layer.inputs
     places, rows_in_all = patches.places, step.stop - step.first
     stride = step.target.stride // places
     single = places == 1 and (rows_in_all == 1 or step.target.period > 1)
@@ -120,7 +120,7 @@ def dense(op: g.Dense, layer: PackedLayer, tile: int, step: Step) -> Index:
     return met_nan.value
 
 
-def _from_pointers(layer: PackedLayer, patches: Patches) -> None:
+def _from_pointers(layer: PackedLayer, patches: PatchLayout) -> None:
     """A float convolution that reads its inputs where they lie, through a list of where each patch's runs begin."""
     step, taps, zeros = patches.step, layer.inputs // patches.run, layer.place(np.zeros(patches.run, np.float32))
     for row, rows, count in patches.chunks(step.target):
@@ -131,7 +131,7 @@ def _from_pointers(layer: PackedLayer, patches: Patches) -> None:
         layer.apply_to_pointers(step.scratch, taps, step.target.row(row), count)
 
 
-def _from_codes(op: g.Dense, layer: PackedLayer, tile: int, patches: Patches) -> Value:
+def _from_codes(op: g.Dense, layer: PackedLayer, tile: int, patches: PatchLayout) -> Value:
     """An INT8 convolution that quantizes each value once, not once for each tap, and builds its patches from bytes."""
     step, coding, met_nan, time = patches.step, layer.coding, Variable(0), op.time
     codes = step.scratch.at(layer.scratch_bytes(max(CHUNK, tile * patches.places)))
@@ -169,7 +169,7 @@ def pool(op: g.Pool, step: Step) -> None:
         target = step.target.row(row)
         with ir.loop(step.samples) as sample:
             ir.fill(target.at(sample * op.width * 4), {"max": -math.inf, "sum": 0.0}[op.kind], op.width, step.lanes)
-        with Patches(op, step).taps(row, 1) as tap, ir.loop(tap.stop, start=tap.first) as position:
+        with PatchLayout(op, step).taps(row, 1) as tap, ir.loop(tap.stop, start=tap.first) as position:
             for index, x, valid in ir.vectors(tap.source.at(position * tap.spacing * 4), op.channels, step.lanes):
                 place = target.at(((tap.patch + position) * op.channels + index) * 4)
                 total = place.load(x.type)

@@ -15,7 +15,7 @@ from sparsegate.engines.cpu.kernels import int8_runs, int8_tiles, live_columns, 
 from sparsegate.engines.cpu.kernels.activations import activate
 from sparsegate.engines.cpu.kernels.float_tiles import float_head, float_tiles
 from sparsegate.engines.cpu.kernels.quantizer import Coding
-from sparsegate.engines.cpu.kernels.rows import Layer, Rows
+from sparsegate.engines.cpu.kernels.rows import LayerShape, Rows
 from sparsegate.engines.engine import LayerRun
 from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.graph import Linear
@@ -100,8 +100,8 @@ class PackedLayer:
         _float_layer(self.isa, self.kind, taps, layer, *arrays, pointers, out, pointers, ir.as_value(count))
         self._activate(out, self.outputs, count)
 
-    def _layer(self, x_stride: int, out_stride: int) -> Layer:
-        return Layer(self.inputs, self.outputs, x_stride, out_stride, min(self._slope, 1))
+    def _layer(self, x_stride: int, out_stride: int) -> LayerShape:
+        return LayerShape(self.inputs, self.outputs, x_stride, out_stride, min(self._slope, 1))
 
     def _activate(self, out: Value, stride: int, count: Index) -> None:
         if self._slope > 1:

@@ -14,7 +14,7 @@ def odd_lines(size: int) -> int:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerShape:
     """The constants of a layer's code. Layers that have the same ones share their kernels."""
 
     inputs: int
@@ -33,7 +33,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Rows:
-    layer: Layer
+    layer: LayerShape
     weights: Value
     terms: Value
     x: Value

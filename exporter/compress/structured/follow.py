@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from sparsegate.exporter.compress.structured.grouping import Ties
-from sparsegate.exporter.compress.structured.units import FIXED, Slot, Structure
+from sparsegate.exporter.compress.structured.units import FIXED, Structure, UnitSlot
 from sparsegate.exporter.models import operations
 from sparsegate.exporter.models.observer import Call, observe, tensors_in
 from sparsegate.exporter.models.standard import CONVOLUTIONS, RECURRENT
@@ -85,7 +85,7 @@ class _Follower:
             self._recurrent(call, layer)
             return
         if isinstance(layer, (nn.Linear, *CONVOLUTIONS)) and getattr(layer, "groups", 1) == 1:
-            self.ties.read(Slot(call.name, "weight", 1, self._along(call, axis), "bias"))
+            self.ties.read(UnitSlot(call.name, "weight", 1, self._along(call, axis), "bias"))
             ids = self.ties.units(call.name, len(layer.weight))
             self.ties.write(call.name, ["weight"], ["bias"], ids)  # a rebuild may give it a bias
         elif isinstance(layer, (*CONVOLUTIONS, *RECURRENT)) or len(getattr(layer, "normalized_shape", [0])) > 1:
@@ -107,7 +107,7 @@ class _Follower:
             for end in (f"l{level}{suffix}" for suffix in suffixes):
                 for part, columns in (("ih", ids), ("hh", own)):
                     bias = f"bias_{part}_{end}" if layer.bias else None
-                    self.ties.read(Slot(call.name, f"weight_{part}_{end}", 1, columns, bias))
+                    self.ties.read(UnitSlot(call.name, f"weight_{part}_{end}", 1, columns, bias))
                     rows = own.repeat(4 if isinstance(layer, nn.LSTM) else 3)
                     self.ties.write(call.name, [f"weight_{part}_{end}"], [bias] if bias else [], rows)
                 states.append(own)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sparsegate.exporter.compress.structured.units import FIXED, Group, Slot, Structure
+from sparsegate.exporter.compress.structured.units import FIXED, Group, Structure, UnitSlot
 
 
 class Ties:
@@ -17,9 +17,9 @@ class Ties:
         self.layers: dict[tuple[str, int], Tensor] = {}  # by name, and by level in a recurrent stack
         self.reasons: dict[int, str] = {}
         self.heads: set[int] = set()
-        self.writers: dict[str, Slot] = {}
-        self.followers: dict[str, Slot] = {}
-        self.readers: dict[str, Slot] = {}
+        self.writers: dict[str, UnitSlot] = {}
+        self.followers: dict[str, UnitSlot] = {}
+        self.readers: dict[str, UnitSlot] = {}
 
     def units(self, layer: str, count: int, level: int = 0) -> Tensor:
         if (layer, level) not in self.layers:
@@ -30,13 +30,13 @@ class Ties:
     def write(self, layer: str, weights: list[str], biases: list[str], ids: Tensor) -> None:
         for slots, tensors in ((self.writers, weights), (self.followers, biases)):
             for tensor in tensors:
-                self._add(slots, Slot(layer, tensor, 0, ids))
+                self._add(slots, UnitSlot(layer, tensor, 0, ids))
 
     def normalise(self, layer: str, tensors: list[str], ids: Tensor) -> None:
         for tensor in ["", *tensors]:  # a norm with no tensors still has a width
-            self._add(self.followers, Slot(layer, tensor, 0, ids))
+            self._add(self.followers, UnitSlot(layer, tensor, 0, ids))
 
-    def read(self, slot: Slot) -> None:
+    def read(self, slot: UnitSlot) -> None:
         self._add(self.readers, slot)
 
     def join(self, first: Tensor, second: Tensor) -> None:
@@ -81,7 +81,7 @@ class Ties:
             group.reason = group.reason or next((blocked[layer] for layer in group.layers if layer in blocked), None)
         return Structure(len(roots), list(groups.values()), writers, followers, readers)
 
-    def _add(self, slots: dict[str, Slot], slot: Slot) -> None:
+    def _add(self, slots: dict[str, UnitSlot], slot: UnitSlot) -> None:
         if slot.name in slots:  # a layer that is called twice reads the same columns both times
             self.join(slots[slot.name].ids, slot.ids)
         slots.setdefault(slot.name, slot)
@@ -92,7 +92,7 @@ class Ties:
         return unit
 
 
-def _irregular(group: Group, readers: list[Slot]) -> str | None:
+def _irregular(group: Group, readers: list[UnitSlot]) -> str | None:
     counts = {slot.layer: torch.bincount(slot.ids, minlength=int(group.ids[-1]) + 1)[group.ids] for slot in readers}
     if uneven := [layer for layer, count in counts.items() if count.min() != count.max()]:
         return f"{uneven[0]} reads only some of its units"

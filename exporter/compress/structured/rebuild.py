@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from sparsegate.exporter.compress.structured.units import Group, Slot, Structure
+from sparsegate.exporter.compress.structured.units import Group, Structure, UnitSlot
 from sparsegate.exporter.models.observer import observe
 from sparsegate.exporter.models.replace import replace_tensor
 from sparsegate.exporter.models.standard import BATCH_NORMS, CONVOLUTIONS, RECURRENT, pads_with_zeros
@@ -59,13 +59,13 @@ def rebuilt(model: nn.Module, structure: Structure, keep: Tensor, examples: Tens
     return model
 
 
-def add_to_bias(model: nn.Module, reader: Slot, shift: Tensor) -> None:
+def add_to_bias(model: nn.Module, reader: UnitSlot, shift: Tensor) -> None:
     if reader.bias is not None and shift.any():
         bias = getattr(model.get_submodule(reader.layer), reader.bias)
         replace_tensor(model, f"{reader.layer}.{reader.bias}", shift if bias is None else bias + shift)
 
 
-def _inputs(model: nn.Module, structure: Structure, keep: Tensor, examples: Tensor) -> list[tuple[Slot, Tensor]]:
+def _inputs(model: nn.Module, structure: Structure, keep: Tensor, examples: Tensor) -> list[tuple[UnitSlot, Tensor]]:
     readers = [slot for slot in structure.readers if not keep[slot.ids].all()]
     seen = observe(model, examples, [slot.name for slot in readers])
     return [(slot, seen.inputs_of(slot.name)) for slot in readers]

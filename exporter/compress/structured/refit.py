@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from sparsegate.exporter.compress.covariance import Covariance
 from sparsegate.exporter.compress.structured.rebuild import add_to_bias
 from sparsegate.exporter.compress.structured.regression import batches, columns_of, damping, is_enough
-from sparsegate.exporter.compress.structured.units import Slot, Structure
+from sparsegate.exporter.compress.structured.units import Structure, UnitSlot
 from sparsegate.exporter.models.observer import observe
 from sparsegate.exporter.models.replace import replace_tensor
 
@@ -33,7 +33,7 @@ def refit(small: nn.Module, dense: nn.Module, structure: Structure, keep: Tensor
 
 
 def _regress(
-    small: nn.Module, dense: nn.Module, reader: Slot, stays: Tensor, small_columns: Tensor, inputs: Tensor
+    small: nn.Module, dense: nn.Module, reader: UnitSlot, stays: Tensor, small_columns: Tensor, inputs: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The dense reader's inputs as `small's inputs @ mixing + offset`, damped towards each kept unit being itself."""
     uses = len(observe(dense, inputs[:2], [reader.name]).products)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsegate.exporter.compress.covariance import Covariance
-from sparsegate.exporter.compress.structured.units import Slot
+from sparsegate.exporter.compress.structured.units import UnitSlot
 
 BATCH, BATCH_FLOATS = 128, 2**16  # a batch has so many samples, or up to four times as many small ones
 DAMPING = 1e-2
@@ -30,7 +30,7 @@ def damping(covariance: Tensor) -> Tensor:
     return torch.diag(DAMPING * (variances + variances.mean()) + 1e-12)
 
 
-def columns_of(reader: Slot) -> Tensor:
+def columns_of(reader: UnitSlot) -> Tensor:
     """The reader's columns as (positions, features), where positions are treated as further samples."""
     counts = reader.ids.unique(return_counts=True)[1]
     if len(reader.ids) > MAX_COLUMNS and counts.min() == counts.max() > 1:

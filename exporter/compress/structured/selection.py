@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sparsegate.exporter.compress.covariance import Covariance
 from sparsegate.exporter.compress.structured.regression import batches, columns_of, damping, is_enough
-from sparsegate.exporter.compress.structured.units import Group, Slot
+from sparsegate.exporter.compress.structured.units import Group, UnitSlot
 from sparsegate.exporter.models.observer import observe
 
 ROUND = 16  # one unit in this many goes between updates of the whole matrices
@@ -25,7 +25,7 @@ class InputMoments:
     sensitivity: Tensor
 
 
-def gather(model: nn.Module, readers: list[Slot], inputs: Tensor) -> list[InputMoments]:
+def gather(model: nn.Module, readers: list[UnitSlot], inputs: Tensor) -> list[InputMoments]:
     generator, samples = torch.Generator().manual_seed(0), 0
     columns = {slot.name: columns_of(slot) for slot in readers}
     covariances = {name: Covariance() for name in columns}

@@ -9,7 +9,7 @@ FIXED = 0  # the id of everything that is no layer's unit, such as an input feat
 
 
 @dataclass(frozen=True)
-class Slot:
+class UnitSlot:
     """One axis of one of a layer's tensors, with the id of the unit at each index."""
 
     layer: str
@@ -37,9 +37,11 @@ class Group:
 class Structure:
     count: int  # of ids
     groups: list[Group] = field(default_factory=list)
-    writers: list[Slot] = field(default_factory=list)  # the rows of the weights that compute units
-    followers: list[Slot] = field(default_factory=list)  # biases and norms, with an entry for each unit
-    readers: list[Slot] = field(default_factory=list)  # the columns of the weights that take units in, in call order
+    writers: list[UnitSlot] = field(default_factory=list)  # the rows of the weights that compute units
+    followers: list[UnitSlot] = field(default_factory=list)  # biases and norms, with an entry for each unit
+    readers: list[UnitSlot] = field(
+        default_factory=list
+    )  # the columns of the weights that take units in, in call order
 
     def keeping(self, kept: list[tuple[Group, Tensor]]) -> Tensor:
         """Whether each id stays, given the indices that stay within some groups."""
