@@ -1,5 +1,8 @@
 """Move an INT8 layer's input multiplier into the layer before it, where it costs nothing."""
 
+from dataclasses import dataclass
+from itertools import pairwise
+
 import torch
 from torch import Tensor, nn
 
@@ -7,28 +10,55 @@ from sparsegate.exporter.compress.int8 import Int8Layer
 from sparsegate.exporter.models.observer import observe
 from sparsegate.exporter.models.standard import Weighted
 
-COMMUTING = ("relu", "leaky_relu")  # f(m·x) = m·f(x) for m > 0
+COMMUTING = {"relu", "leaky_relu"}  # f(m·x) = m·f(x) for m > 0
+ACTIVATIONS = {
+    *COMMUTING,
+    "elu",
+    "gelu",
+    "hardswish",
+    "hardtanh",
+    "mish",
+    "relu6",
+    "selu",
+    "sigmoid",
+    "silu",
+    "softplus",
+    "tanh",
+}
+VIEWS = {"flatten", "reshape", "view"}
 
 
-def feeders(model: nn.Module, examples: Tensor) -> dict[str, str]:
-    """For each layer that alone reads another's units, through a ReLU, that other layer."""
+@dataclass(frozen=True)
+class Feeder:
+    name: str
+    takes_multiplier: bool  # whether scaling its units scales the next layer's inputs alike
+
+
+def feeders(model: nn.Module, examples: Tensor) -> dict[str, Feeder]:
+    """For each layer that alone reads another's units, through at most an activation and a view, that other layer."""
     seen, found = observe(model, examples[:2]), {}
-    for first, middle, last in zip(seen.calls, seen.calls[1:], seen.calls[2:], strict=False):
-        before, after = seen.rescalable(first), last.function
-        if before is None or middle.name not in COMMUTING or not isinstance(after, Weighted):
+    for start, first in enumerate(seen.calls):
+        if (before := seen.rescalable(first)) is None:
             continue
-        chained = middle.inputs[0] is first.result and last.inputs[0] is middle.result
-        readers = {id(call) for between in (first.result, middle.result) for call in seen.readers(between)}
-        if chained and len(readers) == 2 and seen.runs_once(after) and before.weight.dim() == after.weight.dim():
-            found[last.name] = first.name
+        end = start + 1
+        for allowed in (ACTIVATIONS, VIEWS):
+            end += seen.calls[end].name in allowed and not isinstance(seen.calls[end].function, nn.Module)
+        path, after = seen.calls[start : end + 1], seen.calls[end].function
+        if not (isinstance(after, Weighted) and seen.runs_once(after)):
+            continue
+        chained = all(later.inputs[0] is earlier.result for earlier, later in pairwise(path))
+        readers = {id(reader) for call in path[:-1] for reader in seen.readers(call.result)}
+        if chained and len(readers) == len(path) - 1:
+            commutes = all(call.name in COMMUTING for call in path[1:-1])
+            found[path[-1].name] = Feeder(first.name, commutes and before.weight.dim() == after.weight.dim())
     return found
 
 
 @torch.no_grad()
-def fold_multipliers(model: nn.Module, feeding: dict[str, str]) -> None:
+def fold_multipliers(model: nn.Module, feeding: dict[str, Feeder]) -> None:
     for name, feeder in feeding.items():
-        layer, before = model.get_submodule(name), model.get_submodule(feeder)
-        if isinstance(layer, Int8Layer) and layer.multiplier is not None:
+        layer, before = model.get_submodule(name), model.get_submodule(feeder.name)
+        if feeder.takes_multiplier and isinstance(layer, Int8Layer) and layer.multiplier is not None:
             assert isinstance(before, Int8Layer | Weighted)
             for tensor in (before.weight_scale if isinstance(before, Int8Layer) else before.weight, before.bias):
                 if tensor is not None:

@@ -34,6 +34,8 @@ class Int8Layer(nn.Module):
         }
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor.detach().clone())
+        if (steps == input_scale).all():
+            self.multiplier = None
 
     @property
     def weight(self) -> Tensor:

@@ -1,6 +1,7 @@
 """The INT8 stage: quantize every eligible layer, and keep those that the outputs can bear."""
 
 import math
+from collections.abc import Collection
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ from sparsegate.exporter.progress import Progress
 
 BUDGET = 3.5e11  # arithmetic operations, at an effort of 1
 EXAMPLE_ROWS, EXAMPLE_FLOATS = 16384, 2**25  # the most that are kept for each layer, and for all together
+ERROR_GROWTH = 1.03  # of the distance from the dense model: what sparse kernels may cost once the tolerance is spent
 
 Holders = dict[str, nn.Module | nn.Parameter]  # by path
 
@@ -36,9 +38,18 @@ def policy(settings: CompressSettings) -> Policy:
 
 @torch.no_grad()
 def to_int8(
-    model: nn.Module, augmenter: Augmenter, settings: CompressSettings, progress: Progress
+    model: nn.Module,
+    dense: nn.Module,
+    two_four: Collection[str],
+    augmenter: Augmenter,
+    settings: CompressSettings,
+    progress: Progress,
 ) -> tuple[nn.Module, dict[str, Finding]]:
-    """A copy of `model` with BatchNorm folded and INT8 layers in place, and what became of each weight."""
+    """A copy of `model` with BatchNorm folded and INT8 layers in place, and what became of each weight.
+
+    Ampere's sparse INT8 kernels write only INT8. So where it costs little, the layer after each of those named in
+    `two_four` is quantized too, with no multiplier in between.
+    """
     random, rules = np.random.default_rng(settings.seed), policy(settings)
     examples = augmenter.real(2, random)
     model = fold_batch_norms(model, examples)
@@ -55,14 +66,32 @@ def to_int8(
     curvatures = curvature.measure(model, eligible, batches, output_error.logits, math.ceil(rows * size / count))
     peaks = input_peaks(model, eligible, augmenter, count // 2, size, random)
 
-    quantized, errors = {}, {}
+    def attempt(layer: Layer, one_step: bool = False) -> tuple[Holders, float]:
+        name = layer.weight
+        replacement = _quantized(model, layer, holders[name], curvatures[name], peaks[name], one_step)
+        error = output_error(_with(model, replacement))
+        _with(model, holders[name])
+        return replacement, error
+
+    quantized, errors, direct = {}, {}, {}
     for number, layer in enumerate(eligible):
         progress("Rounding to INT8", number / len(eligible))
         name = layer.weight
-        quantized[name] = _quantized(model, layer, holders[name], curvatures.pop(name), peaks[name])
-        errors[name] = output_error(_with(model, quantized[name]))
-        model = _with(model, holders[name])
+        quantized[name], errors[name] = attempt(layer)
+        if (feeder := feeding.get(layer.name)) and feeder.name in two_four:
+            before = f"{feeder.name}.weight"
+            found = (quantized[name], errors[name]) if feeder.takes_multiplier else attempt(layer, one_step=True)
+            direct[name] = before, *found
+        del curvatures[name]
     reasons |= rules.refusals(layers, errors)
+
+    spent = sum(error**2 for name, error in errors.items() if not reasons[name])
+    spare = max(rules.tolerance**2 - spent, (ERROR_GROWTH**2 - 1) * (spent + output_error(dense) ** 2))
+    for name, (before, replacement, error) in direct.items():
+        cost = error**2 - (0 if reasons[name] else errors[name] ** 2)
+        if not reasons[before] and cost <= spare:
+            quantized[name], errors[name], reasons[name], spare = replacement, error, "", spare - cost
+
     for name, replacement in quantized.items():
         model = model if reasons[name] else _with(model, replacement)
     fold_multipliers(model, feeding)
@@ -90,13 +119,14 @@ def _obstacle(layer: Layer, holders: Holders) -> str:
 
 
 def _quantized(
-    model: nn.Module, layer: Layer, holders: Holders, measured: curvature.Curvature, peaks: Tensor
+    model: nn.Module, layer: Layer, holders: Holders, measured: curvature.Curvature, peaks: Tensor, one_step: bool
 ) -> Holders:
     weight = model.get_parameter(layer.weight)
     moments = measured.inputs.matrix(centred=False)
     matrix = layer.to_matrix(weight).to(moments.device)
     inputs = torch.cat(measured.examples)
     steps = input_steps(matrix, peaks, inputs)
+    steps = steps.max().expand_as(steps) if one_step else steps
     columns = steps.repeat(layer.inputs // len(steps))
     moments = moments / (columns.outer(columns) if moments.dim() == 2 else columns.square())
     integers, scale = round_weights(matrix * columns, moments)

@@ -106,8 +106,11 @@ def quantize(
 ) -> Compressed:
     if not settings.int8:
         return compressed
+    two_four = [layer.name for layer in compressed.layers if layer.pattern == "2:4"]
     with device_for(dense, data.spread(2)):
-        model, findings = quantization.to_int8(compressed.float_model, Augmenter(data), settings, progress)
+        model, findings = quantization.to_int8(
+            compressed.float_model, dense, two_four, Augmenter(data), settings, progress
+        )
     if not compressed.recipe.prunes and all(finding.note for finding in findings.values()):
         raise no_effect("int8", {name: finding.note for name, finding in findings.items()})
     return _with_findings(replace(_without_int8(compressed), model=model), findings, dense, data)

@@ -20,8 +20,8 @@ def check_two_four(path: Path, layers: Sequence[LayerRecord]) -> None:
     The export renames, splits and stacks weights, so layers are matched by the shape of a row and their count of rows.
     """
     rows: Counter[tuple[int, int]] = Counter()
-    for weight in _weights(ir.load(path).graph):
-        if _is_two_four(weight):
+    for node in ir.load(path).graph:
+        for weight in filter(is_two_four, weights_of(node)):
             rows[weight.shape[1], math.prod(weight.shape[2:])] += len(weight)
     claimed = [layer for layer in layers if layer.pattern == "2:4"]
     for layer in claimed:
@@ -32,26 +32,25 @@ def check_two_four(path: Path, layers: Sequence[LayerRecord]) -> None:
             raise BrokenPattern(f"{path}: {alike} is recorded as 2:4, but not exported so along its {key[0]} inputs")
 
 
-def _is_two_four(weight: NDArray[Any]) -> bool:
+def is_two_four(weight: NDArray[Any]) -> bool:
     groups = np.add.reduceat(weight != 0, np.arange(0, weight.shape[1], 4), axis=1, dtype=np.uint8)
     return bool(groups.max() <= 2)
 
 
-def _weights(graph: ir.Graph) -> Iterator[NDArray[Any]]:
+def weights_of(node: ir.Node) -> Iterator[NDArray[Any]]:
     """Each constant weight as (outputs, inputs, *kernel)."""
-    for node in graph:
-        first, second, third = map(_constant, [*node.inputs, None, None, None][:3])
-        match node.op_type:
-            case "Conv" if second is not None:
-                yield second
-            case "Gemm" if second is not None:
-                yield second if node.attributes.get_int("transB") else second.T
-            case "MatMul" if second is not None and second.ndim == 2:
-                yield second.T
-            case "MatMul" if first is not None and first.ndim == 2:
-                yield first
-            case "LSTM" | "GRU":
-                yield from (direction for stack in (second, third) if stack is not None for direction in stack)
+    first, second, third = map(_constant, [*node.inputs, None, None, None][:3])
+    match node.op_type:
+        case "Conv" if second is not None:
+            yield second
+        case "Gemm" if second is not None:
+            yield second if node.attributes.get_int("transB") else second.T
+        case "MatMul" if second is not None and second.ndim == 2:
+            yield second.T
+        case "MatMul" if first is not None and first.ndim == 2:
+            yield first
+        case "LSTM" | "GRU":
+            yield from (direction for stack in (second, third) if stack is not None for direction in stack)
 
 
 def _constant(value: ir.Value | None) -> NDArray[Any] | None:
