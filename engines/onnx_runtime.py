@@ -50,7 +50,7 @@ class OnnxRuntime(TieredEngine):
         proto = read(model)
         super().__init__(*signature_of(proto, model), options)
         self.provider = provider
-        self._model = _prepared(proto)
+        self._model = _prepared(proto, provider)
         # A resident kernel that spins on the card has to step aside for other CUDA work.
         self._turn = card.exclusive if provider == CUDA else contextlib.nullcontext
         self._calls = Calls(self._open(), self.input_shape, self.outputs)
@@ -162,15 +162,15 @@ def _installed() -> list[str]:
     return list(library().get_available_providers())
 
 
-def _prepared(proto: onnx.ModelProto) -> bytes:
+def _prepared(proto: onnx.ModelProto, provider: str) -> bytes:
     """The same model, with its INT8 weights stored as ONNX Runtime needs them."""
     graph = proto.graph
     stored = {tensor.name: tensor for tensor in graph.initializer}
     filters = {node.input[1] for node in graph.node if node.op_type == "Conv"}
     for node in [node for node in graph.node if node.op_type == "DequantizeLinear" and set(node.input) <= set(stored)]:
         arrays = [onnx.numpy_helper.to_array(stored[name]) for name in node.input]
-        if node.output[0] in filters:
-            # It has no integer convolution with a float output, and packs float filters only if they are constants.
+        if provider == CUDA or node.output[0] in filters:
+            # It has no integer kernel for these, and would dequantize their weights on every call.
             (weights,) = ReferenceEvaluator(node).run(None, dict(zip(node.input, arrays, strict=True)))
             graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(weights), node.output[0]))
             graph.node.remove(node)

@@ -4,9 +4,10 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 from onnx_chains import Writer, write_chain
-from onnx_windows import WindowModel, windows_of
+from onnx_windows import WindowModel, literal_outputs, windows_of
 
 from sparsegate.engines import cuda, onnx_runtime, reference
 from sparsegate.engines.engine import Options
@@ -22,6 +23,17 @@ def on_cpu(monkeypatch):
 def engine_of(path, options=None):
     onnx_runtime.build(path, path.parent, options or Options())
     return onnx_runtime.load(path, path.parent, options or Options())
+
+
+def test_for_cuda_no_weight_is_left_to_dequantize_on_each_call(tmp_path):
+    path = write_chain(tmp_path / "model.onnx", [20, 64, 3], equalized=True)
+    prepared = tmp_path / "prepared.onnx"
+    prepared.write_bytes(onnx_runtime._prepared(onnx.load(path), onnx_runtime.CUDA))
+    nodes = onnx.load(prepared).graph.node
+    quantized = {node.output[0] for node in nodes if node.op_type == "QuantizeLinear"}
+    assert {node.input[0] for node in nodes if node.op_type == "DequantizeLinear"} == quantized
+    x = np.random.default_rng(0).standard_normal((50, 20), dtype=np.float32)
+    np.testing.assert_allclose(literal_outputs(prepared, x), literal_outputs(path, x), atol=1e-5)
 
 
 def check_chain(folder):
