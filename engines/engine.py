@@ -32,7 +32,7 @@ class LayerRun:
     """What a back end really runs for one layer."""
 
     name: str
-    precision: str  # "int8", "int16", "fp32", "fp16" or "unknown"
+    precision: str  # "int8", "int16", "fp32", "tf32", "fp32 or tf32", "fp16" or "unknown"
     sparse: str  # whether a 2:4 kernel runs: "yes", "no" or "unknown"
     kernel: str = ""
 

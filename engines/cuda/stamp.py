@@ -9,7 +9,7 @@ from sparsegate.engines.cuda import Gpu
 from sparsegate.engines.errors import BadRelease, HostLacks
 
 FILE = "engine.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which added TF32 plans, and more kinds of semi-structured kernel
 
 
 def write(folder: Path, gpu: Gpu, libraries: dict[str, str], **details: Any) -> None:
@@ -20,7 +20,7 @@ def write(folder: Path, gpu: Gpu, libraries: dict[str, str], **details: Any) -> 
 def read(folder: Path, gpu: Gpu, libraries: dict[str, str]) -> dict[str, Any]:
     """What `write` stored, if this host is like the one that wrote it."""
     fields: dict[str, Any] = json.loads((folder / FILE).read_text())
-    if fields["format_version"] != FORMAT_VERSION:
+    if fields["format_version"] > FORMAT_VERSION:
         raise BadRelease(f"{folder / FILE} has format {fields['format_version']}, and this reads {FORMAT_VERSION}")
     built = Gpu(**fields["gpu"])
     if (built.arch, built.multiprocessors) != (gpu.arch, gpu.multiprocessors):

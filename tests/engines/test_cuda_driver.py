@@ -85,8 +85,8 @@ def test_an_engine_is_refused_on_another_card_library_or_format(tmp_path):
         stamp.read(tmp_path, GPU, {"TensorRT": "11.4"})
     with pytest.raises(HostLacks, match="56 multiprocessors"):
         stamp.read(tmp_path, replace(GPU, multiprocessors=56), {"TensorRT": "10.16"})
-    (tmp_path / stamp.FILE).write_text('{"format_version": 2}')
-    with pytest.raises(BadRelease, match="format 2"):
+    (tmp_path / stamp.FILE).write_text('{"format_version": 3}')
+    with pytest.raises(BadRelease, match="format 3"):
         stamp.read(tmp_path, GPU, {})
 
 

@@ -35,20 +35,23 @@ def unavailable() -> str | None:
     return None
 
 
-def build(model: Path, folder: Path, options: Options) -> None:
+def build(model: Path, folder: Path, options: Options, reduced: bool = False) -> None:
+    """With `reduced`, float layers may multiply in TF32, which has fp16's precision and cannot overflow."""
     from sparsegate.engines.gpu.tensorrt.evidence import sparsity_lines
 
     gpu, libraries = cuda.require("tensorrt", "polygraphy"), _libraries()
     with card.exclusive():  # the builder times kernels
-        log = _run_builder(model, folder / PLAN, options, _timing_cache(gpu, libraries["TensorRT"]), rtx=False)
-    stamp.write(folder, gpu, libraries, sparsity_log=sparsity_lines(log))
+        timings = _timing_cache(gpu, libraries["TensorRT"])
+        log = _run_builder(model, folder / PLAN, options, timings, rtx=False, tf32=reduced)
+    stamp.write(folder, gpu, libraries, sparsity_log=sparsity_lines(log), tf32=reduced)
 
 
 def load(model: Path, folder: Path, options: Options) -> TieredEngine:
     details = stamp.read(folder, cuda.require("tensorrt"), _libraries())
     from sparsegate.engines.gpu.tensorrt.runtime import TensorRTEngine
 
-    return TensorRTEngine(model, (folder / PLAN).read_bytes(), details["sparsity_log"], options)
+    tf32 = details.get("tf32", False)  # format 1 has no such key
+    return TensorRTEngine(model, (folder / PLAN).read_bytes(), details["sparsity_log"], tf32, options)
 
 
 def build_check(model: Path, options: Options | None = None) -> str:
@@ -79,13 +82,16 @@ def _timing_cache(gpu: cuda.Gpu, version: str) -> Path | None:
     return folder / re.sub(r"[^\w.]+", "-", f"tensorrt {version} {gpu.name} {gpu.multiprocessors}.timings")
 
 
-def _run_builder(model: Path, plan: Path, options: Options, timing_cache: Path | None, rtx: bool) -> str:
+def _run_builder(
+    model: Path, plan: Path, options: Options, timing_cache: Path | None, rtx: bool, tf32: bool = False
+) -> str:
     """Write the plan, and return the builder's log."""
     request = {
         "model": str(model),
         "plan": str(plan),
         "batch_sizes": graph_sizes(options),
         "timing_cache": timing_cache and str(timing_cache),
+        "tf32": tf32,
     }
     done = subprocess.run(
         [sys.executable, "-P", "-m", f"{__name__}.builder", json.dumps(request)],

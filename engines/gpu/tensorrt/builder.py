@@ -51,7 +51,7 @@ class ErrorRecorder(trt.IErrorRecorder):  # type: ignore[misc]
         self.errors.clear()
 
 
-def build(model: str, plan: str, batch_sizes: list[int], timing_cache: str | None) -> None:
+def build(model: str, plan: str, batch_sizes: list[int], timing_cache: str | None, tf32: bool) -> None:
     G_LOGGER.module_severity = G_LOGGER.EXTRA_VERBOSE  # the level of TensorRT's account of sparse tactics
     G_LOGGER.colors = False
     try:
@@ -62,9 +62,8 @@ def build(model: str, plan: str, batch_sizes: list[int], timing_cache: str | Non
     features = parsed[1].get_input(0)
     sample = tuple(features.shape)[1:]
     settings = {
-        "profiles": [
-            backend.Profile().add(features.name, (1, *sample), (size, *sample), (size, *sample)) for size in batch_sizes
-        ],
+        # Batches are padded to these sizes, and a fixed shape admits kernels that a range of shapes rules out.
+        "profiles": [backend.Profile().add(features.name, *[(size, *sample)] * 3) for size in batch_sizes],
         # STRICT_NANS can rule sparse kernels out. The engine refuses a NaN before TensorRT sees it.
         "sparse_weights": True,
     }
@@ -72,7 +71,7 @@ def build(model: str, plan: str, batch_sizes: list[int], timing_cache: str | Non
         # A named architecture lets TensorRT-RTX build with no GPU.
         config = CreateConfigRTX(compute_capabilities=[(8, 0)], **settings)
     else:
-        config = backend.CreateConfig(tf32=False, load_timing_cache=timing_cache, **settings)
+        config = backend.CreateConfig(tf32=tf32, load_timing_cache=timing_cache, **settings)
     try:
         built = backend.engine_bytes_from_network(parsed, config, save_timing_cache=timing_cache)
     except PolygraphyException:

@@ -1,7 +1,10 @@
-"""Serve a plan: pinned buffers, and one CUDA graph for each profile that copies in, runs and copies out."""
+"""Serve a plan: pinned buffers, and for each profile a call that copies in, runs and copies out."""
 
 import json
 import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +25,9 @@ LOGGER = trt.Logger(trt.Logger.ERROR)  # TensorRT keeps the first logger that it
 class TensorRTEngine(TieredEngine):
     target = "tensorrt"
 
-    def __init__(self, model: Path, plan: bytes, sparsity_log: list[str], options: Options) -> None:
+    def __init__(self, model: Path, plan: bytes, sparsity_log: list[str], tf32: bool, options: Options) -> None:
         super().__init__(*signature(model), options)
-        self._model, self._sparsity_log = model, sparsity_log
+        self._model, self._sparsity_log, self._tf32 = model, sparsity_log, tf32
         self._sizes = batches.graph_sizes(options)
         with card.exclusive(), current():
             self._session = Session()
@@ -39,25 +42,30 @@ class TensorRTEngine(TieredEngine):
                 for shape in (self.input_shape, (self.outputs,))
             ]
             self._device = [self._session.allocate(buffer.nbytes) for buffer in self._host]
-            self._graphs = {size: self._capture(profile, size) for profile, size in enumerate(self._sizes)}
+            self._calls = {size: self._prepare(profile, size) for profile, size in enumerate(self._sizes)}
 
-    def _capture(self, profile: int, size: int) -> int:
-        session = self._session
-        context = _made(self._objects[1].create_execution_context(), "create a context")
-        self._objects.append(context)
+    def _prepare(self, profile: int, size: int) -> Callable[[], None]:
+        """What queues one batch: a CUDA graph, where the plan can be captured."""
+        session, objects, host, device = self._session, self._objects, self._host, self._device
+        context = _made(objects[1].create_execution_context(), "create a context")
+        objects.append(context)
         _made(context.set_optimization_profile_async(profile, session.stream), f"select profile {profile}")
         _made(context.set_input_shape(self._names[0], (size, *self.input_shape)), f"take a batch of {size}")
         for name, pointer in zip(self._names, self._device, strict=True):
             _made(context.set_tensor_address(name, pointer), f"bind '{name}'")
 
-        def enqueue() -> None:
-            session.copy_in(self._device[0], self._host[0][:size])
-            _made(context.execute_async_v3(session.stream), f"run a batch of {size}")
-            session.copy_out(self._host[1][:size], self._device[1])
+        def enqueue() -> None:  # it holds neither the engine nor the context, so that `_free` decides when they go
+            session.copy_in(device[0], host[0][:size])
+            _made(objects[2 + profile].execute_async_v3(session.stream), f"run a batch of {size}")
+            session.copy_out(host[1][:size], device[1])
 
         enqueue()  # the first run after a change of shape does set-up work, which a graph cannot hold
         session.synchronize()
-        return session.capture(enqueue)
+        with suppress(HostLacks):  # a plan with a loop, such as an LSTM's, may wait for the GPU halfway
+            return partial(session.replay, session.capture(enqueue))
+        enqueue()  # a fault of the host fails here again
+        session.synchronize()
+        return enqueue
 
     def run(self, features: Floats, out: Floats) -> None:
         with card.exclusive(), current():
@@ -65,20 +73,24 @@ class TensorRTEngine(TieredEngine):
             for rows, size in batches.pieces(len(features), self._sizes):
                 count = rows.stop - rows.start
                 self._host[0][:count] = features[rows]
-                self._session.replay(self._graphs[size])
+                self._calls[size]()
                 self._session.synchronize()
                 out[rows] = self._host[1][:count]
 
     def layers(self) -> list[LayerRun]:
-        profiles = {}
+        nodes = evidence.weighted_nodes(self._model)
         with card.lock, current():
             self._check_open()
-            for size, context in zip(self._sizes, self._objects[2:], strict=True):
-                inspector = self._objects[1].create_engine_inspector()
-                inspector.execution_context = context
-                account = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
-                profiles[size] = json.loads(account, strict=False).get("Layers", [])
-        return evidence.layer_runs(evidence.weighted_nodes(self._model), profiles, self._sparsity_log)
+            try:
+                listings = dict(zip(self._sizes, map(self._inspect, self._objects[2:]), strict=True))
+                return evidence.layer_runs(nodes, listings, self._sparsity_log, self._tf32)
+            except Exception:  # the inspector and its format say nothing of whether the engine is right
+                return evidence.layer_runs(nodes, dict.fromkeys(self._sizes, ()), [])
+
+    def _inspect(self, context: Any) -> Any:
+        inspector = self._objects[1].create_engine_inspector()
+        inspector.execution_context = context
+        return json.loads(inspector.get_engine_information(trt.LayerInformationFormat.JSON), strict=False)["Layers"]
 
     def path_sizes(self) -> tuple[int, ...]:
         return batches.path_sizes(self._sizes)
