@@ -75,7 +75,7 @@ def compare(
     with tempfile.TemporaryDirectory() as folder:
         field = [entrant for title, engine in engines.items() for entrant in entrants.of_engine(title, engine, model)]
         field += entrants.on_release(model, inputs, batches, peers, Path(folder))
-        field += entrants.on_dense(dense, batches, peers) if dense else []
+        field += entrants.on_dense(dense, batches, peers, Path(folder)) if dense else []
         field += entrants.in_torch(module, model, "dense" if dense and module else "peer", peers)
         opened = {}
         for entrant in field:

@@ -84,8 +84,11 @@ def on_release(
     return found
 
 
-def on_dense(dense: Path, batches: Sequence[int], peers: Sequence[str]) -> list[Entrant]:
-    return _runtimes("dense fp32", "dense", "fp32", lambda: dense, batches, peers)
+def on_dense(dense: Path, batches: Sequence[int], peers: Sequence[str], folder: Path) -> list[Entrant]:
+    """TensorRT gets it in fp16 too, which is what a user with a GPU would otherwise run."""
+    half = functools.cache(lambda: graphs.write_half(dense, folder / "half.onnx"))
+    found = _runtimes("dense fp32", "dense", "fp32", lambda: dense, batches, peers)
+    return found + _runtimes("dense fp16", "dense", "fp16", half, batches, [*{"tensorrt"} & {*peers}])
 
 
 def in_torch(module: Any, model: Path, role: Role, peers: Sequence[str]) -> list[Entrant]:

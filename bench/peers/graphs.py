@@ -44,6 +44,18 @@ def write_float(model: Path, path: Path) -> Path:
     return path
 
 
+def write_half(float_model: Path, path: Path) -> Path:
+    """In fp16 between float32 ends. A strongly typed TensorRT plan takes its types from the graph."""
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    with _quiet():
+        half = convert_float_to_float16(onnx.load(float_model), keep_io_types=True, max_finite_val=65504.0)
+    OnnxModel.graph_topological_sort(half.graph)
+    onnx.save(half, path)
+    return path
+
+
 def write_dynamic(float_model: Path, path: Path) -> Path:
     """ONNX Runtime's dynamic INT8, on every layer that it takes."""
     from onnxruntime.quantization import quantize_dynamic

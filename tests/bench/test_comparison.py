@@ -6,6 +6,7 @@ import sys
 from importlib.util import find_spec
 
 import numpy as np
+import onnx
 import pytest
 from cpu_paths import graph_engine
 from onnx_chains import write_chain
@@ -22,6 +23,7 @@ from sparsegate.bench.work import works
 from sparsegate.engines import onnx_runtime, reference
 from sparsegate.engines.baseline import dense_baseline
 from sparsegate.engines.engine import Options
+from sparsegate.engines.gpu.tensorrt import build_check
 from sparsegate.engines.lowering import lower
 from sparsegate.engines.timing import Timing
 
@@ -47,6 +49,15 @@ def test_the_matrix_mlps_look_like_a_release(model):
     first, hidden, head = lower(model).chain()
     assert (first.is_int8, hidden.is_int8, hidden.is_two_four, head.is_int8) == (False, True, True, False)
     assert np.mean(reference.linear(first, INPUTS) == 0) == pytest.approx(0.5, abs=0.03)
+
+
+def test_the_fp16_peer_gets_a_graph_in_fp16_that_tensorrt_builds(tmp_path):
+    dense = write_chain(tmp_path / "dense.onnx", [20, 32, 3], int8=False)
+    half = graphs.write_half(dense, tmp_path / "half.onnx")
+    assert {weight.data_type for weight in onnx.load(half).graph.initializer} == {onnx.TensorProto.FLOAT16}
+    np.testing.assert_allclose(dense_baseline(half)(INPUTS), dense_baseline(dense)(INPUTS), atol=0.02)
+    pytest.importorskip("tensorrt_rtx")
+    assert "built the graph" in build_check(half)
 
 
 def test_the_float_graph_has_the_same_weights(tmp_path):
