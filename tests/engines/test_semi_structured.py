@@ -1,19 +1,25 @@
 """The `semi-structured` and `torch-sparse` targets, as far as a CPU can run them. cuSPARSELt itself never runs here."""
 
+import json
+
 import interpreted
 import numpy as np
 import onnx_chains
+import onnx_windows
 import pytest
 import torch
-from gpu_chains import REFERENCE_WORKLOAD, assert_matches, chain, features
+from gpu_chains import REFERENCE_WORKLOAD, assert_matches, chain, features, write_residual
+from tiered_models import torch_on_the_cpu
 
 from sparsegate.engines import reference
 from sparsegate.engines.cuda import with_torch
 from sparsegate.engines.engine import Options
 from sparsegate.engines.errors import Unsupported
-from sparsegate.engines.gpu import semi_structured, torch_sparse
-from sparsegate.engines.gpu.torch_sparse.module import CompressedLinear
-from sparsegate.engines.graph import POINTWISE, Activation
+from sparsegate.engines.gpu import interpreter, semi_structured, torch_sparse
+from sparsegate.engines.gpu.operations import ACTIVATIONS
+from sparsegate.engines.gpu.torch_sparse.module import CompressedLinear, TorchSparseEngine
+from sparsegate.engines.graph import Activation, Operation
+from sparsegate.engines.lowering import lower
 from sparsegate.engines.torch_chain import TorchActivation, torch_chain
 
 triton = pytest.importorskip("triton")
@@ -37,6 +43,10 @@ def process():
         ([100, 200, 132, 72, 3], {"int8": [0, 1, 1, 0]}, ["float", "sparse int8", "sparse fp16", "head"], 0),
         ([100, 200, 132, 72, 9], {"int8": [0, 1, 1, 0]}, ["float", "dense", "sparse int32", "float"], 1),
         ([8, 300, 8], {"int8": [1, 0], "activation": "sigmoid", "last": "tanh"}, ["dense", "head"], 0),
+        ([100, 200, 132, 300, 3], {"int8": [0, 1, 1, 1]}, ["half", "sparse int8", "sparse int8", "int8 head"], 2),
+        ([8, 44, 3], {}, ["sparse int8", "dense"], 0),
+        ([8, 44, 8], {"activation": "identity", "last": "tanh"}, ["sparse int8", "int8 head"], 0),
+        ([8, 44, 1], {"activation": "tanh"}, ["sparse int32", "int8 head"], 0),
         ([5, 1], {"int8": False}, ["head"], 0),
         ([37, 44, 20, 150], {"activation": "sigmoid", "last": "softmax"}, ["dense"] + 2 * ["sparse int32"], 0),
         ([8, 12, 9, 130], {"int8": [1, 0, 0], "activation": "gelu"}, ["sparse fp16", "float", "float"], 2),
@@ -45,9 +55,71 @@ def process():
 def test_every_kind_of_kernel_matches_the_reference(process, tmp_path, widths, settings, kinds, tiling):
     layers, x = chain(tmp_path, widths, two_four=True, **settings), features(128, widths[0])
     x[0] *= 10
-    assert all(kind in layer.kinds() for kind, layer in zip(kinds, network.Network(layers, "cpu").layers, strict=True))
-    outputs = process.submit(interpreted.semi_structured, layers, kinds, network.TILINGS[tiling], x).result()
-    assert_matches(outputs, layers, x)
+    tiles = network.TILINGS[tiling]
+    outputs, runs = process.submit(interpreted.semi_structured, tmp_path / "model.onnx", kinds, tiles, x).result()
+    assert_matches(outputs, layers, x, rounding=4e-3 if "half" in kinds else 2e-4)
+    assert [run.precision == "fp16" for run in runs] == [kind == "half" for kind in kinds]
+
+
+@slow
+@pytest.mark.parametrize("style", ["pre", "post", "window"])
+def test_the_kernels_run_a_whole_graph(process, tmp_path, style):
+    path = tmp_path / "model.onnx"
+    if style == "window":
+        model = onnx_windows.WindowModel(0, 4, 4)
+        model.conv(8, int8=True, kernel=(2, 1))
+        model.recurrent("GRU", 5, "forward")
+        model.head(path, "last")
+    graph = lower(path if style == "window" else write_residual(path, style))
+    x = features(9, graph.operations[0].size).reshape(9, *graph.input_shape)
+    outputs, _ = process.submit(interpreted.semi_structured, path, None, network.TILINGS[0], x).result()
+    assert_matches(outputs, graph, x, rounding=4e-3)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_the_interpreter_matches_the_reference_on_random_graphs(tmp_path, seed):
+    model = onnx_windows.random_model(tmp_path / "model.onnx", seed)
+    layout = (model.options.window, model.options.features_first) if seed % 2 else ()
+    graph = lower(tmp_path / "model.onnx", *layout)
+    x = features(5, graph.operations[0].size).reshape(5, *graph.input_shape)
+    products = [torch_chain(found.layers) for found in interpreter.chains_of(graph)]
+    assert_matches(interpreter.Interpreter(graph, products, "cpu")(torch.tensor(x)).numpy(), graph, x)
+
+
+def test_torch_sparse_serves_residuals_and_layer_norm(monkeypatch, tmp_path):
+    torch_on_the_cpu(monkeypatch)
+    monkeypatch.setattr(interpreter, "MOST_VALUES", 128 * 10)
+    graph, x = lower(write_residual(tmp_path / "model.onnx", "pre")), features(33, 10)
+    assert interpreter.batch_sizes(graph, Options()) == [1, 10]
+    assert [len(found.layers) for found in interpreter.chains_of(graph)] == [1, 2, 2, 1]
+    assert_matches(TorchSparseEngine(graph, Options())(x), graph, x, rounding=4e-3)
+
+
+def test_an_operation_with_no_gpu_code_is_refused_by_name(tmp_path):
+    class Novel(Operation):
+        pass
+
+    graph = lower(onnx_chains.write_chain(tmp_path / "model.onnx", [8, 2]))
+    graph.operations.append(Novel("newcomer", (graph.operations[-1],), 1, 2))
+    with pytest.raises(Unsupported, match=r"'newcomer' \(novel\)"):
+        interpreter.chains_of(graph)
+
+
+@pytest.mark.parametrize("reduced", [False, True])
+def test_a_build_stores_a_kernel_for_every_layer_and_format_1_opens(monkeypatch, tmp_path, reduced):
+    torch_on_the_cpu(monkeypatch)
+    monkeypatch.setattr(network.Layer, "__call__", lambda layer, values, kernel: values)
+    monkeypatch.setattr(
+        network.Network, "__call__", lambda self, x, chosen: x.new_zeros(len(x), self.layers[-1].written)
+    )
+    monkeypatch.setattr(tuning, "_time", lambda *_: 1)
+    monkeypatch.setattr(tuning, "_fastest", lambda layer, x, kinds: network.Kernel(kinds[-1]))
+    model, options, record = write_residual(tmp_path / "model.onnx", "post"), Options((64,)), tmp_path / "engine.json"
+    semi_structured.build(model, tmp_path, options, reduced)
+    if not reduced:
+        record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 1}))
+    runs = semi_structured.load(model, tmp_path, options).layers()
+    assert [run.precision for run in runs] == ["fp16" if reduced else "fp32", *["int8"] * 8, "fp32"]
 
 
 @slow
@@ -83,7 +155,14 @@ def test_the_triton_kernels_compile_for_the_reference_workload(monkeypatch, tmp_
     workload(x, [network.Kernel(kind) for kind in ("float", "dense", "sparse fp16", "head")])
     for tiling in network.TILINGS[1:]:
         workload.layers[0](network.Values(x), network.Kernel("float", tiling=tiling))
-    assert len(built) == 2 + len(network.TILINGS)
+    for tiling in network.TILINGS:
+        workload.layers[0](network.Values(x), network.Kernel("half", tiling=tiling))
+    (head,) = network.Network(chain(tmp_path, [2048, 3]), "cpu").layers
+    head(
+        network.Values(torch.zeros(128, 2048, dtype=torch.int8), activation=Activation("relu")),
+        network.Kernel("int8 head"),
+    )
+    assert len(built) == 3 + 2 * len(network.TILINGS)
     assert all(resources(kernel.asm["cubin"])[1] == 0 and kernel.metadata.shared <= 101_376 for kernel in built)
 
 
@@ -94,7 +173,7 @@ def test_a_fused_kernel_is_offered_only_where_it_computes_the_layer(tmp_path):
 
     assert kinds(two_four=True) == ["sparse int8", "sparse int8", "sparse int32"]
     assert kinds(two_four=True, int8=[1, 1, 0], activation="tanh") == ["sparse int32", "sparse fp16", "head"]
-    assert kinds(two_four=[0, 1, 0])[::2] == ["dense", "dense"]
+    assert kinds(two_four=[0, 1, 0])[::2] == ["dense", "int8 head"]
 
 
 @pytest.mark.parametrize(
@@ -118,7 +197,7 @@ def test_tuning_takes_the_fastest_kernel_that_is_right(monkeypatch, tmp_path, fa
     monkeypatch.setattr(tuning, "_result", result)
     monkeypatch.setattr(network.Layer, "__call__", lambda layer, values, kernel: values)
     monkeypatch.setattr(tuning, "_time", lambda layer, x, kernel: speeds[kernel.kind])
-    first, _ = tuning.tune(network.Network(chain(tmp_path, [8, 8, 2], two_four=[1, 0]), "cpu"), 1)
+    first, _ = tuning.tune(network.Network(chain(tmp_path, [8, 8, 9], two_four=[1, 0]), "cpu"), 1)
     assert first.kind == chosen
     assert note in first.note
 
@@ -153,7 +232,7 @@ def test_the_torch_module_matches_the_reference_with_dense_tensors(monkeypatch, 
     assert all((weight.view(-1, 4) != 0).sum(1).max() <= 2 for weight in given)
 
 
-@pytest.mark.parametrize("kind", [*POINTWISE[1:], "softmax", "log_softmax"])
+@pytest.mark.parametrize("kind", [*ACTIVATIONS[1:], "softmax", "log_softmax"])
 def test_the_torch_module_has_every_activation(kind):
     activation, x = Activation(kind, 0.3), 4 * features(5, 7)
     np.testing.assert_allclose(

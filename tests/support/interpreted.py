@@ -128,21 +128,41 @@ def resident(folder, layers, plan, features, idle_polls=None):
         return np.concatenate(rows), driver.launches
 
 
-def semi_structured(layers, kinds, tiling, features):
-    """The network on CPU tensors. cuSPARSELt's product is replaced by what its manual says that it computes."""
+def semi_structured(model, kinds, tiling, features):
+    """The engine on CPU tensors. cuSPARSELt's product is replaced by what its manual says that it computes.
+
+    With no `kinds`, each layer takes the last that it is offered.
+    """
+    import tiered_models
     import torch
     from triton.runtime import interpreter
 
+    from sparsegate.engines.engine import Options
+    from sparsegate.engines.gpu.interpreter import chains_of
+    from sparsegate.engines.gpu.semi_structured.engine import SemiStructuredEngine
     from sparsegate.engines.gpu.semi_structured.network import Kernel, Network
+    from sparsegate.engines.lowering import lower
+
+    def floats(factor):
+        """The interpreter holds a bfloat16 as its bits, and would multiply those."""
+        if factor.data.dtype == np.float16:
+            return factor.data.astype(np.float32)
+        return (factor.data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
 
     def dot(self, a, b, sums, *_):
-        """The interpreter holds a bfloat16 as its bits, and would multiply those."""
-        a, b = ((factor.data.view(np.uint16).astype(np.uint32) << 16).view(np.float32) for factor in (a, b))
-        return interpreter.TensorHandle(a @ b + sums.data, sums.dtype)
+        return interpreter.TensorHandle(floats(a) @ floats(b) + sums.data, sums.dtype)
 
     interpreter.InterpreterBuilder.create_dot = dot
     torch._cslt_compress, torch._cslt_sparse_mm = torch.clone, sparse_product
-    return Network(layers, "cpu")(torch.tensor(features), [Kernel(kind, tiling=tiling) for kind in kinds]).numpy()
+    graph = lower(model)
+    offered = [layer.kinds() for chain in chains_of(graph) for layer in Network(chain.layers, "cpu").layers]
+    kinds = kinds or [choices[-1] for choices in offered]
+    assert all(kind in choices for kind, choices in zip(kinds, offered, strict=True))
+    with pytest.MonkeyPatch.context() as patch:
+        tiered_models.torch_on_the_cpu(patch)
+        kernels = {len(features): [Kernel(kind, tiling=tiling) for kind in kinds]}
+        engine = SemiStructuredEngine(graph, kernels, Options())
+        return engine(features), engine.layers()
 
 
 def sparse_product(weight, columns, bias, alpha, out_dtype, transpose_result, *algorithm):

@@ -94,14 +94,25 @@ def stand_in_resident(patch):
     return driver
 
 
-def stand_in_torch(patch):
-    """The torch targets run on the CPU, with dense tensors, NumPy for the kernels, and calls for CUDA graphs."""
-    from sparsegate.engines.gpu import semi_structured
-    from sparsegate.engines.gpu.semi_structured import network
+def torch_on_the_cpu(patch):
+    """With dense tensors, and calls for CUDA graphs."""
 
     def capture(work):
         result = work()
         return SimpleNamespace(replay=lambda: result.copy_(work())), result
+
+    patch.setattr(with_torch, "DEVICE", "cpu")
+    patch.setattr(with_torch, "require", lambda *_: GPU)
+    patch.setattr(with_torch, "libraries", dict)
+    patch.setattr(with_torch, "on_stream", contextlib.nullcontext)
+    patch.setattr(with_torch, "capture", capture)
+    patch.setattr(torch.sparse, "to_sparse_semi_structured", lambda weight: weight)
+
+
+def stand_in_torch(patch):
+    """The torch targets run on the CPU, with NumPy for the kernels."""
+    from sparsegate.engines.gpu import semi_structured
+    from sparsegate.engines.gpu.semi_structured import network
 
     def build(model, folder, options):
         kernels = {size: [{"kind": "dense"}] * len(lower(model).chain()) for size in options.batch_sizes}
@@ -110,11 +121,6 @@ def stand_in_torch(patch):
     def run(self, features, chosen):
         return torch.tensor(reference.run_chain([layer.linear for layer in self.layers], features.numpy()))
 
-    patch.setattr(with_torch, "DEVICE", "cpu")
-    patch.setattr(with_torch, "require", lambda *_: GPU)
-    patch.setattr(with_torch, "libraries", dict)
-    patch.setattr(with_torch, "on_stream", contextlib.nullcontext)
-    patch.setattr(with_torch, "capture", capture)
-    patch.setattr(torch.sparse, "to_sparse_semi_structured", lambda weight: weight)
+    torch_on_the_cpu(patch)
     patch.setattr(semi_structured, "build", build)
     patch.setattr(network.Network, "__call__", run)

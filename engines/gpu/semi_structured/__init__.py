@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from sparsegate.engines.cuda import card, stamp, with_torch
-from sparsegate.engines.cuda.batches import graph_sizes
+from sparsegate.engines.cuda.chain import round_up
 from sparsegate.engines.engine import Options
 from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.tiered import TieredEngine
@@ -16,19 +16,25 @@ def unavailable() -> str | None:
     return with_torch.lacks("triton")
 
 
-def build(model: Path, folder: Path, options: Options) -> None:
+def build(model: Path, folder: Path, options: Options, reduced: bool = False) -> None:
+    """With `reduced`, float layers but for a head multiply in fp16."""
+    from sparsegate.engines.gpu.interpreter import batch_sizes, chains_of
     from sparsegate.engines.lowering import lower
 
-    layers = lower(model).chain()
-    if not any(layer.is_int8 and layer.is_two_four for layer in layers):
+    graph = lower(model)
+    chains = chains_of(graph)
+    if not any(layer.is_int8 and layer.is_two_four for chain in chains for layer in chain.layers):
         raise Unsupported("no layer is both 2:4 and INT8, so cuSPARSELt has nothing to run")
     gpu = with_torch.require("triton")
-    from sparsegate.engines.gpu.semi_structured.network import Network
+    from sparsegate.engines.gpu.semi_structured.network import ROWS, Network
     from sparsegate.engines.gpu.semi_structured.tuning import tune
 
+    kernels: dict[int, list[object]] = {size: [] for size in batch_sizes(graph, options)}
     with card.exclusive(), with_torch.on_stream():
-        network = Network(layers, with_torch.DEVICE)
-        kernels = {size: [asdict(kernel) for kernel in tune(network, size)] for size in graph_sizes(options)}
+        for chain in chains:
+            network = Network(chain.layers, with_torch.DEVICE)
+            for size, chosen in kernels.items():
+                chosen += map(asdict, tune(network, round_up(size, ROWS) * chain.rows, reduced))
     stamp.write(folder, gpu, with_torch.libraries(), kernels=kernels)
 
 

@@ -51,18 +51,22 @@ def float_layer(
 ):  # fmt: skip
     """On tensor cores, with each factor split into two bfloat16. That keeps 16 bits, where TF32 would keep 11.
 
-    The weights come split, as `high` and `low`, so that they go straight to shared memory.
+    The weights come split, as `high` and `low`, so that they go straight to shared memory. With no `low`,
+    they are fp16, and one product does.
     """
     rows, columns = tl.program_id(0) * height + tl.arange(0, height), tl.program_id(1) * tile + tl.arange(0, tile)
     sums = tl.zeros((height, tile), tl.float32)
     for start in range(0, source_width, depth):
         inputs = start + tl.arange(0, depth)
         x = _read(source, scale, bias, rows, inputs, source_width, kind, alpha)
-        x_high = x.to(tl.bfloat16)
-        x_low = (x - x_high.to(tl.float32)).to(tl.bfloat16)
         places = columns[None, :] * weight_width + inputs[:, None]
-        weights_high, weights_low = tl.load(high + places), tl.load(low + places)
-        sums = tl.dot(x_high, weights_high, tl.dot(x_high, weights_low, tl.dot(x_low, weights_high, sums)))
+        if low is None:
+            sums = tl.dot(x.to(tl.float16), tl.load(high + places), sums)
+        else:
+            x_high = x.to(tl.bfloat16)
+            x_low = (x - x_high.to(tl.float32)).to(tl.bfloat16)
+            weights_high, weights_low = tl.load(high + places), tl.load(low + places)
+            sums = tl.dot(x_high, weights_high, tl.dot(x_high, weights_low, tl.dot(x_low, weights_high, sums)))
     y = activate(sums + tl.load(own_bias + columns)[None, :], own_kind, own_alpha)
     _write(target, multiplier, y, rows, columns, width)
 
@@ -71,15 +75,26 @@ def float_layer(
 def head(
     source, scale, bias, source_width: tl.constexpr, kind: tl.constexpr, alpha: tl.constexpr,
     target, multiplier, width: tl.constexpr, height: tl.constexpr, tile: tl.constexpr,
-    weight, own_bias, weight_width: tl.constexpr, own_kind: tl.constexpr, own_alpha: tl.constexpr,
+    weight, own_scale, own_bias, weight_width: tl.constexpr, own_kind: tl.constexpr, own_alpha: tl.constexpr,
     depth: tl.constexpr,
 ):  # fmt: skip
-    """A few outputs would leave tensor cores idle. This loads whole rows at once, and sums them in float32."""
+    """A few outputs would leave tensor cores idle. This loads whole rows at once, and sums them in float32.
+
+    With an `own_scale`, the source and the weights are INT8, and the sums are exact.
+    """
     rows, columns, inputs = tl.program_id(0) * height + tl.arange(0, height), tl.arange(0, tile), tl.arange(0, depth)
-    x = _read(source, scale, bias, rows, inputs, source_width, kind, alpha)
+    if own_scale is None:
+        x = _read(source, scale, bias, rows, inputs, source_width, kind, alpha)
+    else:
+        places = rows.to(tl.int64)[:, None] * source_width + inputs[None, :]
+        x = tl.load(source + places, mask=inputs[None, :] < source_width, other=0).to(tl.int32)
+        if kind == "relu":
+            x = tl.maximum(x, 0)
     sums = tl.zeros((height, tile), tl.float32)
     for output in tl.static_range(width):
         weights = tl.load(weight + output * weight_width + inputs, mask=inputs < source_width, other=0)
-        sums = tl.where(columns[None, :] == output, tl.sum(x * weights[None, :], 1)[:, None], sums)
+        sums = tl.where(columns[None, :] == output, tl.sum(x * weights[None, :], 1).to(tl.float32)[:, None], sums)
+    if own_scale is not None:
+        sums *= tl.load(own_scale + columns)[None, :]
     y = activate(sums + tl.load(own_bias + columns)[None, :], own_kind, own_alpha)
     _write(target, multiplier, y, rows, columns, width)

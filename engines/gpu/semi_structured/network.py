@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsegate.engines.cuda.chain import input_multiplier, padded, power_of_two, round_up, split_softmax, sum_scale
+from sparsegate.engines.cuda.chain import input_multiplier, padded, power_of_two, round_up, sum_scale
 from sparsegate.engines.gpu.semi_structured import kernels
 from sparsegate.engines.graph import Activation, Linear
 
@@ -26,7 +26,7 @@ HEAD_OUTPUTS, HEAD_VALUES = 8, 8192  # the most that a block of the head's kerne
 class Kernel:
     """How one layer runs. cuSPARSELt's kinds are named for what they write."""
 
-    kind: str  # "float", "head", "dense", "sparse int32", "sparse fp16" or "sparse int8"
+    kind: str  # "float", "half", "head", "int8 head", "dense", "sparse int32", "sparse fp16" or "sparse int8"
     algorithm: tuple[int, int, int] = (0, 1, -1)  # cuSPARSELt's id, split-k and split-k mode
     tiling: tuple[int, int, int] = TILINGS[0]
     note: str = ""
@@ -34,7 +34,10 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Values:
-    """A layer's input. With a `scale`, `tensor` holds bare sums, which the next kernel finishes as it reads them."""
+    """A layer's input. With a `scale`, `tensor` holds bare sums, which the next kernel finishes as it reads them.
+
+    INT8 values may still be owed a ReLU, which costs a pass of its own unless a head reads them.
+    """
 
     tensor: Tensor
     scale: Tensor | None = None
@@ -43,6 +46,10 @@ class Values:
 
     def arguments(self) -> tuple[Any, ...]:
         return self.tensor, self.scale, self.bias, self.tensor.shape[1], self.activation.kind, self.activation.alpha
+
+    def activated(self) -> Tensor:
+        """Of values with no `scale`. torch does not offer cuSPARSELt's own ReLU."""
+        return self.tensor.clamp_min_(0) if self.activation.kind == "relu" else self.tensor
 
 
 class Layer:
@@ -61,9 +68,11 @@ class Layer:
     def kinds(self) -> list[str]:
         """The kernels that compute this layer. The first needs nothing of cuSPARSELt."""
         linear = self.linear
+        is_head = not self.following and len(linear.weight) <= HEAD_OUTPUTS and self.inputs <= HEAD_VALUES
         if not linear.is_int8:
-            is_head = not self.following and len(linear.weight) <= HEAD_OUTPUTS and self.inputs <= HEAD_VALUES
-            return ["head" if is_head else "float"]
+            return ["head"] if is_head else ["float", "half"]
+        if is_head:
+            return ["dense", "int8 head", *["sparse int32"] * linear.is_two_four]
         if not linear.is_two_four:
             return ["dense"]
         if self.next_multiplier is None:
@@ -84,6 +93,10 @@ class Layer:
     def _halves(self) -> tuple[Tensor, Tensor]:
         high = self.weight.bfloat16()
         return high, (self.weight - high).bfloat16()
+
+    @functools.cached_property
+    def _half(self) -> Tensor:
+        return self.weight.half()
 
     @functools.cached_property
     def _epilogues(self) -> dict[str, tuple[Tensor | None, Tensor | None, torch.dtype | None]]:
@@ -110,31 +123,32 @@ class Layer:
         activation = self.linear.activation
         own = (self.bias, self.inputs, activation.kind, activation.alpha)
         ends = (values, self.written, self.next_multiplier)
-        if kernel.kind == "float":
+        if kernel.kind in ("float", "half"):
             height, depth, warps = kernel.tiling
-            return Values(_launch(kernels.float_layer, *ends, *self._halves, *own, depth, height=height, warps=warps))
-        if kernel.kind == "head":
-            depth = power_of_two(self.inputs, WIDTH)
-            return Values(_launch(kernels.head, *ends, self.weight, *own, depth, height=HEAD_VALUES // depth))
-        x = self.quantized(values).tensor
+            weights = self._halves if kernel.kind == "float" else (self._half, None)
+            return Values(_launch(kernels.float_layer, *ends, *weights, *own, depth, height=height, warps=warps))
+        if kernel.kind in ("head", "int8 head"):
+            depth, scale = power_of_two(self.inputs, WIDTH), self.scale if self.linear.is_int8 else None
+            ends = (values if scale is None else self.quantized(values), *ends[1:])
+            return Values(_launch(kernels.head, *ends, self.weight, scale, *own, depth, height=HEAD_VALUES // depth))
+        x = self.quantized(values).activated()
         if kernel.kind == "dense":
             return Values(torch._int_mm(x, self.weight.t()), self.scale, self.bias, activation)
         arguments: list[Any] = [*self.sparse_arguments(kernel.kind, x), *kernel.algorithm]
         product = torch._cslt_sparse_mm(*arguments)
         if kernel.kind == "sparse int8":
-            return Values(product.clamp_min_(0) if activation.kind == "relu" else product)
+            return Values(product, activation=activation)
         return Values(product, self._ones if kernel.kind == "sparse fp16" else self.scale, self.bias, activation)
 
     def finished(self, values: Values) -> Tensor:
         """This layer's result as plain values: the next layer's INT8, or float32."""
         if values.scale is None:
-            return values.tensor
+            return values.activated()
         return _launch(kernels.convert, values, self.written, self.next_multiplier)
 
 
 class Network:
     def __init__(self, layers: Sequence[Linear], device: str) -> None:
-        layers, self._last = split_softmax(layers)
         self.layers = [Layer(*pair, device) for pair in zip(layers, [*layers[1:], None], strict=True)]
         self.device, self.inputs = device, layers[0].weight.shape[1]
 
@@ -143,10 +157,7 @@ class Network:
         values = Values(features)
         for layer, kernel in zip(self.layers, chosen, strict=True):
             values = layer(values, kernel)
-        outputs = self.layers[-1].finished(values)
-        if self._last == "identity":
-            return outputs
-        return outputs.softmax(1) if self._last == "softmax" else outputs.log_softmax(1)
+        return self.layers[-1].finished(values)
 
 
 def _launch(

@@ -8,31 +8,35 @@ from torch import Tensor
 from sparsegate.engines.cuda import with_torch
 from sparsegate.engines.cuda.chain import round_up
 from sparsegate.engines.gpu.semi_structured.network import ROWS, TILINGS, Kernel, Layer, Network, Values
+from sparsegate.engines.graph import Activation
 
 MOST_STEPS_OFF = 1e-3  # the share of INT8 results that may round the other way
 HALF_ERROR = 1e-3  # of the largest result
 
 
-def tune(network: Network, batch: int) -> list[Kernel]:
-    """Needs `with_torch.on_stream`."""
+def tune(network: Network, batch: int, reduced: bool = False) -> list[Kernel]:
+    """Needs `with_torch.on_stream`. With `reduced`, float layers multiply in fp16."""
     random = torch.Generator().manual_seed(0)
     rows, chosen = round_up(batch, ROWS), []
     values = Values(torch.randn(rows, network.inputs, generator=random).to(network.device))
     for layer in network.layers:
-        plain, *sparse = layer.kinds()
-        if sparse:
+        plain, *others = layer.kinds()
+        if plain == "float":
+            chosen.append(_tiled(layer, values, "half" if reduced else plain))
+        elif others:
             # Inputs over the whole range make the results saturate too, which kernels must agree on.
             x = torch.randint(-128, 128, (rows, layer.inputs), generator=random, dtype=torch.int8)
             x[::2] //= 8
-            chosen.append(_fastest(layer, Values(x.to(network.device)), sparse))
+            owed = values.activation if "int8 head" in others and values.scale is None else Activation()
+            chosen.append(_fastest(layer, Values(x.to(network.device), activation=owed), others))
         else:
-            chosen.append(_tiled(layer, values) if plain == "float" else Kernel(plain))
+            chosen.append(Kernel(plain))
         values = layer(values, chosen[-1])
     return chosen
 
 
-def _tiled(layer: Layer, x: Values) -> Kernel:
-    choices = [Kernel("float", tiling=tiling) for tiling in TILINGS if len(x.tensor) % tiling[0] == 0]
+def _tiled(layer: Layer, x: Values, kind: str) -> Kernel:
+    choices = [Kernel(kind, tiling=tiling) for tiling in TILINGS if len(x.tensor) % tiling[0] == 0]
     times = {kernel: _time(layer, x, kernel) for kernel in choices}
     fastest = min(times, key=times.__getitem__)
     return replace(fastest, note=f"{times[fastest]:.1f} µs")
@@ -40,11 +44,13 @@ def _tiled(layer: Layer, x: Values) -> Kernel:
 
 def _fastest(layer: Layer, x: Values, kinds: list[str]) -> Kernel:
     dense = Kernel("dense")
-    expected = _result(layer, x, dense)
-    times, faults = {dense: _time(layer, x, dense)}, []
+    own = replace(x, tensor=x.tensor.clone())  # a ReLU that is owed is applied in place
+    expected, times, faults = _result(layer, own, dense), {dense: _time(layer, own, dense)}, []
     for kind in kinds:
         try:
-            kernel = Kernel(kind, search(*layer.sparse_arguments(kind, x.tensor)))
+            kernel = (
+                Kernel(kind) if kind == "int8 head" else Kernel(kind, search(*layer.sparse_arguments(kind, x.tensor)))
+            )
             if matches(_result(layer, x, kernel), expected):
                 times[kernel] = _time(layer, x, kernel)
             else:

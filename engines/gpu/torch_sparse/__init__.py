@@ -16,9 +16,10 @@ def unavailable() -> str | None:
 
 def build(model: Path, folder: Path, options: Options) -> None:
     """The module is made from the ONNX file at each load."""
+    from sparsegate.engines.gpu.interpreter import chains_of
     from sparsegate.engines.lowering import lower
 
-    if not any(layer.is_two_four for layer in lower(model).chain()):
+    if not any(layer.is_two_four for chain in chains_of(lower(model)) for layer in chain.layers):
         raise Unsupported("no layer is 2:4, so the module would hold no semi-structured tensor")
     stamp.write(folder, with_torch.require(), {})
 

@@ -1,4 +1,4 @@
-"""A chain of layers as a torch module, with its 2:4 weights in `torch.sparse.to_sparse_semi_structured` tensors."""
+"""A graph as a torch module, with its 2:4 weights in `torch.sparse.to_sparse_semi_structured` tensors."""
 
 from functools import cached_property, partial
 
@@ -11,6 +11,7 @@ from sparsegate.engines.cuda import batches, card, with_torch
 from sparsegate.engines.cuda.chain import input_multiplier, padded, round_up, sum_scale
 from sparsegate.engines.engine import Floats, LayerRun, Options
 from sparsegate.engines.gpu.device_tiers import DeviceTiers
+from sparsegate.engines.gpu.interpreter import Interpreter, batch_sizes, chains_of
 from sparsegate.engines.graph import Graph, Linear
 from sparsegate.engines.tiered import TieredEngine
 from sparsegate.engines.torch_chain import torch_chain
@@ -58,34 +59,37 @@ class TorchSparseEngine(TieredEngine):
 
     def __init__(self, graph: Graph, options: Options) -> None:
         super().__init__(graph.input_shape, graph.outputs, options)
-        layers = graph.chain()
+        chains, self._sizes = chains_of(graph), batch_sizes(graph, options)
         self._runs = [
             LayerRun(layer.name, "fp16", "yes", "torch semi-structured")
             if layer.is_two_four
             else LayerRun(layer.name, "fp16" if layer.is_int8 else "fp32", "no", "torch dense")
-            for layer in layers
+            for chain in chains
+            for layer in chain.layers
         ]
         with card.exclusive(), with_torch.on_stream():
-            self._chain: nn.Module | None = torch_chain(layers, partial(CompressedLinear, device=with_torch.DEVICE))
+            product = partial(CompressedLinear, device=with_torch.DEVICE)
+            products = nn.ModuleList(torch_chain(chain.layers, product) for chain in chains)
+            self._first_tier: nn.Module | None = Interpreter(graph, products, with_torch.DEVICE)
 
     @cached_property
     def module(self) -> nn.Module:
         """What the gate ran, with its tiers: float32 (batch, *input_shape) on the GPU in, and (batch, outputs) out."""
-        return DeviceTiers(self, self._open_chain(), with_torch.DEVICE).eval()
+        return DeviceTiers(self, self._open(), with_torch.DEVICE).eval()
 
-    def _open_chain(self) -> nn.Module:
-        if self._chain is None:
+    def _open(self) -> nn.Module:
+        if self._first_tier is None:
             raise ValueError("the torch-sparse engine is closed")
-        return self._chain
+        return self._first_tier
 
     def run(self, features: Floats, out: Floats) -> None:
         with card.exclusive(), with_torch.on_stream():
-            for rows, _ in batches.pieces(len(features), batches.graph_sizes(self.options)):
-                out[rows] = self._open_chain()(torch.tensor(features[rows], device=with_torch.DEVICE)).cpu().numpy()
+            for rows, _ in batches.pieces(len(features), self._sizes):
+                out[rows] = self._open()(torch.tensor(features[rows], device=with_torch.DEVICE)).cpu().numpy()
 
     def layers(self) -> list[LayerRun]:
         return self._runs
 
     def free(self) -> None:
-        self._chain = None
+        self._first_tier = None
         vars(self).pop("module", None)
