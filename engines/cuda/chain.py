@@ -1,22 +1,12 @@
 """Pieces of a chain of linear layers, in the form that GPU kernels take them."""
 
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sparsegate.engines.engine import Floats
-from sparsegate.engines.graph import POINTWISE, Activation, Linear
-
-
-def split_softmax(layers: Sequence[Linear]) -> tuple[list[Linear], str]:
-    """The layers with pointwise activations only, and what follows: "softmax", "log_softmax" or "identity"."""
-    kind = layers[-1].activation.kind
-    if kind in POINTWISE:
-        return list(layers), "identity"
-    return [*layers[:-1], replace(layers[-1], activation=Activation())], kind
+from sparsegate.engines.graph import Linear
 
 
 def sum_scale(layer: Linear) -> Floats:

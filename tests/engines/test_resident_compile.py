@@ -4,12 +4,14 @@ import math
 import re
 
 import pytest
-from gpu_chains import REFERENCE_WORKLOAD, chain
+from gpu_chains import REFERENCE_WORKLOAD, chain, write_residual
 
 from sparsegate.engines.cuda import Gpu
 from sparsegate.engines.errors import Unsupported
+from sparsegate.engines.gpu.operations import ACTIVATIONS
 from sparsegate.engines.gpu.resident.plan import candidates
-from sparsegate.engines.graph import POINTWISE
+from sparsegate.engines.gpu.resident.program import program_of
+from sparsegate.engines.lowering import lower
 
 compiler = pytest.importorskip("sparsegate.engines.gpu.resident.compiler", exc_type=ImportError)
 slow = pytest.mark.slow
@@ -41,7 +43,8 @@ def assert_no_poll_is_replicated(compiled, card):
     """If two threads held the same element, one could pass the check while the other kept a stale word."""
     ir, plan = compiler.triton_kernel(compiled.plan, card.arch).asm["ttgir"], compiled.plan
     polls = re.findall(r"tt\.load .*isVolatile = true.* : tensor<(\d+)x!tt\.ptr<i64>, (#\w+)>", ir)
-    assert len(polls) == ir.count("isVolatile = true") == 2 * (1 + len(plan.boxes))
+    followed = sum(bool(work.kinds) for work in plan.between[: len(plan.spread)]) * plan.front_follows
+    assert len(polls) == ir.count("isVolatile = true") == 2 * (1 + len(plan.boxes) + followed)
     for size, layout in polls:
         per_thread = re.search(rf"^{layout} = #ttg\.blocked<{{sizePerThread = \[(\d+)\]", ir, re.MULTILINE)[1]
         assert int(per_thread) * plan.threads <= int(size)
@@ -81,8 +84,21 @@ def test_other_shapes_fit_and_a_small_model_takes_one_block(tmp_path, name, widt
 
 
 @slow
+@pytest.mark.parametrize(
+    ("name", "style", "width", "hidden"),
+    [("A100", "pre", 512, 1024), ("A10", "post", 256, 512), ("L4", "none", 64, 128), ("H100", "post", 1000, 1000)],
+)
+def test_residuals_and_layer_norm_stay_in_registers(tmp_path, name, style, width, hidden):
+    graph = lower(write_residual(tmp_path / "model.onnx", style, 100, width, hidden))
+    compiled = compiler.fit(program_of(graph), CARDS[name])
+    assert (compiled.plan.blocks == 1) == (width == 64)
+    assert_all_blocks_fit_together(compiled, CARDS[name])
+    assert_no_poll_is_replicated(compiled, CARDS[name])
+
+
+@slow
 def test_every_activation_compiles(tmp_path):
-    layers = [chain(tmp_path, [32, 32], last=kind)[0] for kind in POINTWISE]
+    layers = [chain(tmp_path, [32, 32], last=kind)[0] for kind in ACTIVATIONS]
     assert_all_blocks_fit_together(compiler.fit(layers, CARDS["A10"]), CARDS["A10"])
 
 

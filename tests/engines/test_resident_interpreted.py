@@ -1,11 +1,16 @@
 """The resident kernel's source, interpreted on the CPU with a thread for each block, behind the real host code."""
 
 import interpreted
+import numpy as np
 import pytest
-from gpu_chains import assert_matches, chain, features
+from gpu_chains import assert_matches, chain, features, write_residual
+from onnx_chains import Writer
 
+from sparsegate.engines.errors import Unsupported
+from sparsegate.engines.gpu.operations import ACTIVATIONS
 from sparsegate.engines.gpu.resident.plan import TEAMS, lay_out
-from sparsegate.engines.graph import POINTWISE
+from sparsegate.engines.gpu.resident.program import program_of
+from sparsegate.engines.lowering import lower
 
 pytest.importorskip("triton")
 slow = pytest.mark.slow
@@ -43,13 +48,54 @@ def test_answers_match_the_reference_though_words_arrive_torn(process, tmp_path,
 
 
 @slow
-@pytest.mark.parametrize("activation", POINTWISE)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_every_activation_matches_the_reference(process, tmp_path, activation):
     layers, x = chain(tmp_path, [8, 32], int8=False, last=activation), features(3, 8)
     x[0] *= 100
     outputs, _ = serve(process, tmp_path, layers, x, spread=0)
     for row in range(3):
         assert_matches(outputs[[row]], layers, x[[row]], rounding=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("style", "settings", "spread", "pack"),
+    [
+        ("pre", {"blocks": 1}, 2, False),
+        pytest.param("pre", {}, 0, True, marks=slow),
+        pytest.param("post", {"width": 5, "hidden": 44}, 6, False, marks=slow),
+        pytest.param("post", {"width": 40, "hidden": 4}, 3, True, marks=slow),
+        pytest.param("none", {"int8": False}, 4, False, marks=slow),
+    ],
+)
+def test_residuals_and_layer_norm_match_the_reference(process, tmp_path, style, settings, spread, pack):
+    graph, x = lower(write_residual(tmp_path / "model.onnx", style, **settings)), features(3, 10)
+    outputs, launches = serve(process, tmp_path, program_of(graph), x, spread, pack)
+    assert_matches(outputs, graph, x, rounding=1e-5)
+    assert launches == 1
+
+
+def write_skips(path, ends):
+    """Three layers of five units. `ends` maps a layer to the vector that joins its result, where 0 is the features."""
+    random, writer, vectors = np.random.default_rng(0), Writer(), ["features"]
+    for layer in (1, 2, 3):
+        x = writer.activate(writer.node("Gemm", vectors[-1], random.normal(0, 0.5, (5, 5)), transB=1), "tanh")
+        vectors.append(writer.node("Add", x, vectors[ends[layer]]) if layer in ends else x)
+    writer.node("LayerNormalization", vectors[-1], random.uniform(1, 2, 5), random.normal(0, 1, 5))
+    return lower(writer.save(path, [5], 5))
+
+
+@slow
+@pytest.mark.parametrize(("spread", "idle_polls"), [(0, None), (3, 100)])
+def test_a_skip_connection_may_run_from_the_features_to_the_outputs(process, tmp_path, spread, idle_polls):
+    graph, x = write_skips(tmp_path / "model.onnx", {1: 0, 3: 0}), features(2, 5)
+    outputs, _ = serve(process, tmp_path, program_of(graph), x, spread, idle_polls=idle_polls)
+    assert_matches(outputs, graph, x, rounding=1e-5)
+
+
+@pytest.mark.parametrize("ends", [{2: 0, 3: 1}, {2: 1, 3: 0}])
+def test_overlapping_skip_connections_are_refused(tmp_path, ends):
+    with pytest.raises(Unsupported, match="overlaps another"):
+        program_of(write_skips(tmp_path / "model.onnx", ends))
 
 
 def test_every_block_leaves_when_idle_and_the_next_call_launches_again(process, tmp_path):

@@ -9,6 +9,7 @@ from sparsegate.engines import cuda
 from sparsegate.engines.cuda import stamp
 from sparsegate.engines.engine import LayerRun, Options
 from sparsegate.engines.gpu.resident.plan import Launch, Plan
+from sparsegate.engines.gpu.resident.program import Program, layers_of, program_of
 from sparsegate.engines.gpu.resident.weights import arrange
 from sparsegate.engines.graph import Linear
 from sparsegate.engines.tiered import TieredEngine
@@ -28,21 +29,19 @@ def build(model: Path, folder: Path, options: Options) -> None:
     from sparsegate.engines.lowering import lower
 
     gpu, graph = cuda.require("triton"), lower(model)
-    layers = graph.chain()
+    program = program_of(graph)
     from sparsegate.engines.gpu.resident.compiler import fit
 
-    write(folder, gpu, layers, graph.input_shape, fit(layers, gpu))
+    write(folder, gpu, program, graph.input_shape, fit(program, gpu))
 
 
-def write(
-    folder: Path, gpu: cuda.Gpu, layers: Sequence[Linear], input_shape: tuple[int, ...], compiled: "Compiled"
-) -> None:
+def write(folder: Path, gpu: cuda.Gpu, program: Program, input_shape: tuple[int, ...], compiled: "Compiled") -> None:
     plan = compiled.plan
     (folder / CUBIN).write_bytes(compiled.cubin)
-    arrange(layers, plan).tofile(folder / WEIGHTS)
+    arrange(program, plan).tofile(folder / WEIGHTS)
     sizes = (plan.inbox.count, plan.outbox.count, plan.outbox.size, plan.mail_words)
     launch = Launch(compiled.name, compiled.parameters, plan.blocks, plan.threads, compiled.shared_memory, *sizes)
-    runs = [asdict(run) for run in _layer_runs(layers, plan)]
+    runs = [asdict(run) for run in _layer_runs(layers_of(program), plan)]
     stamp.write(
         folder, gpu, {}, launch=asdict(launch), input_shape=input_shape, registers=compiled.registers, layers=runs
     )

@@ -6,7 +6,6 @@ import resource
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +17,7 @@ from sparsegate.engines.cuda import Gpu
 from sparsegate.engines.errors import HostLacks, Unsupported
 from sparsegate.engines.gpu.resident import kernel
 from sparsegate.engines.gpu.resident.plan import Plan, candidates
-from sparsegate.engines.graph import Linear
+from sparsegate.engines.gpu.resident.program import Program, layers_of
 
 POINTERS = {"inbox": "*i64", "outbox": "*i64", "mail": "*i64", "weights": "*i32"}
 COMPILE_SECONDS = 60  # of CPU time for one plan, which usually takes a few
@@ -35,14 +34,15 @@ class Compiled:
     shared_memory: int
 
 
-def fit(layers: Sequence[Linear], gpu: Gpu) -> Compiled:
-    for plan in candidates(layers, gpu.multiprocessors):
+def fit(program: Program, gpu: Gpu) -> Compiled:
+    for plan in candidates(program, gpu.multiprocessors):
         if not _compiles_in_time(plan, gpu.arch):
             continue
         compiled = compile_plan(plan, gpu.arch)
         # The driver keeps a kilobyte of shared memory for each block.
         if not compiled.spilled and plan.team.blocks * (compiled.shared_memory + 1024) <= gpu.shared_memory:
             return compiled
+    layers = layers_of(program)
     largest = max(layers, key=lambda layer: layer.weight.nbytes)
     raise Unsupported(
         f"the model's {sum(layer.weight.nbytes for layer in layers) / 1e6:.1f} MB of weights do not fit in the "

@@ -148,6 +148,31 @@ def _layer(held, x, weights, stage: tl.constexpr):
 
 
 @triton.jit
+def _vector_work(words, skip, weights, work: tl.constexpr):
+    """Returns a layer's input, and the vector that a skip connection carries on. The registers are for the weights,
+    so these few terms come from the cache."""
+    if len(work.kinds) > 0:
+        x, places = _floats(words), tl.arange(0, work.size)
+        terms = weights + work.at + places
+        for index in tl.static_range(len(work.kinds)):
+            if work.kinds[index] == "keep":
+                skip = x
+            elif work.kinds[index] == "add":
+                x += skip
+            elif work.kinds[index] == "affine":
+                scale = terms + (1 + 2 * index) * work.size
+                x = x * _floats(tl.load(scale)) + _floats(tl.load(scale + work.size))
+            elif work.kinds[index] == "layer_norm":
+                real = places < work.count
+                x = tl.where(real, x - tl.sum(tl.where(real, x, 0.0)) / work.count, 0.0)
+                x *= tl.rsqrt(tl.sum(x * x) / work.count + work.alphas[index])
+            else:
+                x = activate(x, tl.constexpr(work.kinds[index]), tl.constexpr(work.alphas[index]))
+        words = _words(x, _floats(tl.load(terms)), work.quantizes)
+    return words, skip
+
+
+@triton.jit
 def _normalize(words, plan: tl.constexpr):
     if plan.last != "identity":
         y = tl.where(tl.arange(0, plan.outbox.size) < plan.outbox.count, _floats(words), float("-inf"))
@@ -168,11 +193,18 @@ def _front(inbox, outbox, mail, weights, patience, plan: tl.constexpr):
     while request != STOP:
         features, request = wait(inbox, tl.constexpr(plan.inbox), request, patience, plan.threads)
         x = _words(_floats(features), multiplier, plan.quantizes)
+        skip = tl.zeros((1,), tl.float32)
         if len(plan.spread) > 0:
             post(mail, x, request)
+            for index in tl.static_range(len(plan.spread)):
+                if plan.front_follows and len(plan.between[index].kinds) > 0:
+                    x, request = wait(mail, tl.constexpr(plan.boxes[index]), request, patience, plan.threads)
+                    x, skip = _vector_work(x, skip, weights, tl.constexpr(plan.between[index]))
             x, request = wait(mail, tl.constexpr(plan.boxes[len(plan.spread)]), request, patience, plan.threads)
         for index in tl.static_range(len(plan.local)):
+            x, skip = _vector_work(x, skip, weights, tl.constexpr(plan.between[len(plan.spread) + index]))
             x = _layer(held[index], x, weights, tl.constexpr(plan.local[index]))
+        x, skip = _vector_work(x, skip, weights, tl.constexpr(plan.between[len(plan.between) - 1]))
         post(outbox, _normalize(x, plan), request)
         request = tl.where(request == STOP, STOP, request + 1)
     if len(plan.spread) > 0:
@@ -186,10 +218,15 @@ def _work(mail, weights, worker, patience, plan: tl.constexpr):
         held += (_load(weights, tl.constexpr(plan.spread[index]), worker % plan.spread[index].blocks),)
     request = tl.full((), 1, tl.int32)
     while request != STOP:
+        skip = tl.zeros((1,), tl.float32)
         for index in tl.static_range(len(plan.spread)):
-            # A narrow layer needs few workers. The others must not read its input: no answer waits for them, so
-            # it could be overwritten under them.
-            if worker < plan.spread[index].blocks:
+            # A narrow layer needs few workers. The others may read its input only if they work on a later layer:
+            # otherwise no answer waits for them, and it could be overwritten under them.
+            if len(plan.between[index].kinds) > 0:
+                skip, request = _work_after_steps(
+                    held[index], mail, weights, worker, skip, request, patience, plan, index
+                )
+            elif worker < plan.spread[index].blocks:
                 x, request = wait(mail, tl.constexpr(plan.boxes[index]), request, patience, plan.threads)
                 post(
                     _share(mail, worker, plan, index),
@@ -200,6 +237,17 @@ def _work(mail, weights, worker, patience, plan: tl.constexpr):
     for index in tl.static_range(len(plan.spread)):
         if worker < plan.spread[index].blocks:
             _farewell(_share(mail, worker, plan, index), plan.spread[index].words_out, request)
+
+
+@triton.jit
+def _work_after_steps(held, mail, weights, worker, skip, request, patience, plan: tl.constexpr, index: tl.constexpr):
+    words = tl.zeros((plan.boxes[index].size,), tl.int32)
+    if worker < plan.readers[index]:
+        words, request = wait(mail, tl.constexpr(plan.boxes[index]), request, patience, plan.threads)
+    x, skip = _vector_work(words, skip, weights, tl.constexpr(plan.between[index]))
+    if worker < plan.spread[index].blocks:
+        post(_share(mail, worker, plan, index), _layer(held, x, weights, tl.constexpr(plan.spread[index])), request)
+    return skip, request
 
 
 @triton.jit

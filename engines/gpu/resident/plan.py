@@ -5,11 +5,10 @@ the other blocks, the workers, each hold some rows of each earlier layer. A word
 """
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sparsegate.engines.cuda.chain import power_of_two, round_up, split_softmax
-from sparsegate.engines.graph import Linear
+from sparsegate.engines.cuda.chain import power_of_two, round_up
+from sparsegate.engines.gpu.resident.program import Program, layers_of, split
 
 SPARE_REGISTERS = 30  # no kernel works with fewer, so a plan that leaves less is not worth compiling
 FEWEST_ROWS = (16, 4)  # for a worker. Every worker polls, so more of them are used only when the weights need it
@@ -43,7 +42,7 @@ class Stage:
     blocks: int
     activation: str
     alpha: float
-    quantizes: bool  # whether the next layer takes INT8
+    quantizes: bool  # whether the next layer takes INT8, with no steps before it
     at: int  # where the first block's share starts, in words
 
     @property
@@ -69,6 +68,18 @@ class Box:
 
 
 @dataclass(frozen=True)
+class VectorWork:
+    """The steps before a layer. They need its whole input as floats, so every block that reads it repeats them."""
+
+    kinds: tuple[str, ...]
+    alphas: tuple[float, ...]
+    count: int
+    size: int
+    quantizes: bool
+    at: int  # where its vectors start: a multiplier, then a scale and a shift for each step
+
+
+@dataclass(frozen=True)
 class Launch:
     """All that a program in any language needs to start the kernel and talk to it. Mailbox words are 64 bits."""
 
@@ -87,12 +98,13 @@ class Launch:
 class Plan:
     team: Team
     inbox: Box
-    quantizes: bool  # whether the first layer takes INT8. The features' multiplier opens the weights
+    quantizes: bool  # as a stage's, for the first layer. The features' multiplier opens the weights
     spread: tuple[Stage, ...]
     boxes: tuple[Box, ...]  # the input of each spread stage, then the output of the last
     local: tuple[Stage, ...]
     outbox: Box
     last: str  # "softmax", "log_softmax" or "identity"
+    between: tuple[VectorWork, ...]  # before each layer, and after the last
 
     @property
     def threads(self) -> int:
@@ -107,6 +119,17 @@ class Plan:
         return self.boxes[-1].at + self.boxes[-1].size if self.boxes else 1
 
     @property
+    def readers(self) -> tuple[int, ...]:
+        """The workers that do the steps before each spread stage: all that may need its skip connection later."""
+        return tuple(max(stage.blocks for stage in self.spread[index:]) for index in range(len(self.spread)))
+
+    @property
+    def front_follows(self) -> bool:
+        """Whether block 0 ends a skip connection that starts among the workers, and so must do their steps too."""
+        ends = [kind for work in self.between[len(self.spread) :] for kind in work.kinds if kind in ("keep", "add")]
+        return ends[:1] == ["add"]
+
+    @property
     def is_packed(self) -> bool:
         return any(stage.tiles > 1 for stage in self.spread + self.local)
 
@@ -118,10 +141,10 @@ class Plan:
         return (held + polled) // self.threads
 
 
-def candidates(layers: Sequence[Linear], multiprocessors: int) -> list[Plan]:
+def candidates(program: Program, multiprocessors: int) -> list[Plan]:
     """Plans that may fit, likely fastest first. Only the compiler can say which really do."""
-    choices = itertools.product(TEAMS, FEWEST_ROWS, (False, True), range(len(layers) + 1))
-    plans = dict.fromkeys(lay_out(layers, multiprocessors, *choice) for choice in choices)
+    choices = itertools.product(TEAMS, FEWEST_ROWS, (False, True), range(len(layers_of(program)) + 1))
+    plans = dict.fromkeys(lay_out(program, multiprocessors, *choice) for choice in choices)
     possible = [
         plan
         for plan in plans
@@ -131,12 +154,16 @@ def candidates(layers: Sequence[Linear], multiprocessors: int) -> list[Plan]:
     return sorted(possible, key=lambda plan: (bool(plan.spread), plan.is_packed, len(plan.spread)))
 
 
-def lay_out(layers: Sequence[Linear], multiprocessors: int, team: Team, fewest: int, pack: bool, spread: int) -> Plan:
+def lay_out(program: Program, multiprocessors: int, team: Team, fewest: int, pack: bool, spread: int) -> Plan:
     """The first `spread` layers go to workers, which get as few rows each as the card allows."""
-    layers, last = split_softmax(layers)
+    layers, between, last = split(program)
     counts = [layers[0].weight.shape[1], *(len(layer.weight) for layer in layers)]
-    widths = [*(power_of_two(count, GROUP) for count in counts[:-1]), power_of_two(counts[-1], 4)]
-    int8 = [*(layer.is_int8 for layer in layers), False]
+    widths = [
+        *(power_of_two(count, GROUP) for count in counts[:-1]),
+        power_of_two(counts[-1], GROUP if between[-1] else 4),
+    ]
+    quantizes = [*(layer.is_int8 for layer in layers), False]
+    int8 = [is_int8 and not steps for is_int8, steps in zip(quantizes, between, strict=True)]  # in transit
 
     stages, at = [], widths[0]
     for index, layer in enumerate(layers):
@@ -154,10 +181,17 @@ def lay_out(layers: Sequence[Linear], multiprocessors: int, team: Team, fewest: 
         stages.append(Stage(layer.is_int8, *shape, layer.activation.kind, layer.activation.alpha, int8[index + 1], at))
         at += stages[-1].blocks * stages[-1].words
 
+    works = []
+    for steps, count, width, is_int8 in zip(between, counts, widths, quantizes, strict=True):
+        kinds, alphas = tuple(step.kind for step in steps), tuple(step.alpha for step in steps)
+        works.append(VectorWork(kinds, alphas, count, width, is_int8, at))
+        at += width * (1 + 2 * len(steps)) if steps else 0
+
     boxes, at = [], 0
     for count, width, is_int8 in list(zip(counts, widths, int8, strict=True))[: spread + 1 if spread else 0]:
         boxes.append(Box(at, round_up(count, 4) // 4, width // 4) if is_int8 else Box(at, count, width))
         at += round_up(boxes[-1].size, 16)  # a cache line is 16 mailbox words
 
     inbox, outbox = Box(0, counts[0], widths[0]), Box(0, counts[-1], widths[-1])
-    return Plan(team, inbox, int8[0], tuple(stages[:spread]), tuple(boxes), tuple(stages[spread:]), outbox, last)
+    shared, local = tuple(stages[:spread]), tuple(stages[spread:])
+    return Plan(team, inbox, int8[0], shared, tuple(boxes), local, outbox, last, tuple(works))

@@ -1,6 +1,5 @@
 """Arrange a chain's weights as a plan's kernel loads them: one array of 32-bit words."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ from numpy.typing import NDArray
 
 from sparsegate.engines.cuda.chain import input_multiplier, padded, sum_scale
 from sparsegate.engines.gpu.resident.plan import GROUP, Plan, Stage
+from sparsegate.engines.gpu.resident.program import Program, split
 from sparsegate.engines.graph import Linear
 
 Words = NDArray[np.int32]
@@ -17,7 +17,8 @@ Words = NDArray[np.int32]
 POSITION_SHIFTS = (np.array([0, 16, 2, 18])[:, None] + 4 * np.arange(4)).ravel()
 
 
-def arrange(layers: Sequence[Linear], plan: Plan) -> Words:
+def arrange(program: Program, plan: Plan) -> Words:
+    layers, between, _ = split(program)
     multipliers = [*map(input_multiplier, layers), np.ones(0, np.float32)]
     parts = [_words(padded(multipliers[0], plan.inbox.size))]
     for layer, stage, multiplier in zip(layers, plan.spread + plan.local, multipliers[1:], strict=True):
@@ -28,6 +29,10 @@ def arrange(layers: Sequence[Linear], plan: Plan) -> Words:
         ]
         vectors = [_words(padded(vector, rows)) for vector in (sum_scale(layer), layer.bias, multiplier)]
         parts.append(np.hstack([part.reshape(stage.blocks, -1) for part in tiles + vectors]).ravel())
+    unused = (np.zeros(0, np.float32),) * 2
+    for steps, work, multiplier in zip(between, plan.between, multipliers, strict=True):
+        terms = [multiplier, *(vector for step in steps for vector in step.vectors or unused)] if steps else []
+        parts += [_words(padded(term.astype(np.float32), work.size)) for term in terms]
     return np.concatenate(parts)
 
 

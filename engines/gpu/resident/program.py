@@ -1,0 +1,81 @@
+"""A graph as the kernel runs it: layers in turn, steps on the whole vector, and one skip connection at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from sparsegate.engines import graph as g
+from sparsegate.engines.engine import Floats
+from sparsegate.engines.errors import Unsupported
+from sparsegate.engines.gpu.operations import check_known, refusal
+
+SOFTMAXES = ("softmax", "log_softmax")
+
+
+@dataclass(frozen=True, eq=False)
+class VectorStep:
+    kind: str  # "keep" or "add", a skip connection's ends, or "layer_norm", "affine", an activation or a softmax
+    alpha: float = 0.0  # an activation's, or LayerNorm's epsilon
+    vectors: tuple[Floats, ...] = ()  # an affine's scale and shift
+
+
+Program = Sequence[g.Linear | VectorStep]
+
+
+def program_of(graph: g.Graph) -> Program:
+    check_known(graph)
+    skips = {
+        step: next((source for source in step.sources if source is not before), before)
+        for before, step in pairwise(graph.operations)
+        if isinstance(step, g.Combine) and step.kind == "add"
+    }
+    program: list[g.Linear | VectorStep] = []
+    kept = None
+    for before, step in pairwise(graph.operations):
+        if before in skips.values():
+            kept = before
+            program.append(VectorStep("keep"))
+        if skips.get(step, kept) is not kept:
+            raise refusal(step, "ends a skip connection that overlaps another")
+        follows = before in step.sources and before.rows == step.rows == 1
+        found = VectorStep("add") if step in skips else _translated(step, step is graph.operations[-1])
+        if not (follows and found):
+            raise refusal(step, "does not fit a chain of linear layers, residuals and LayerNorm")
+        program.append(found)
+    if not layers_of(program):
+        raise Unsupported("the model has no linear layer")
+    return program
+
+
+def layers_of(program: Program) -> list[g.Linear]:
+    return [step for step in program if isinstance(step, g.Linear)]
+
+
+def split(program: Program) -> tuple[list[g.Linear], list[list[VectorStep]], str]:
+    """The layers, the steps before each and after the last, and the softmax that ends it all, or "identity"."""
+    *steps, final = program
+    last = (final.activation if isinstance(final, g.Linear) else final).kind
+    if last not in SOFTMAXES:
+        steps, last = [*steps, final], "identity"
+    elif isinstance(final, g.Linear):
+        steps.append(replace(final, activation=g.Activation()))
+    between: list[list[VectorStep]] = [[]]
+    for step in steps:
+        if isinstance(step, g.Linear):
+            between.append([])
+        else:
+            between[-1].append(step)
+    return layers_of(steps), between, last
+
+
+def _translated(step: g.Operation, is_last: bool) -> g.Linear | VectorStep | None:
+    match step:
+        case g.Dense() if step.time == step.across == g.Slide(1) and step.channels == step.source.width:
+            return step.layer
+        case g.Affine():
+            return VectorStep("affine", vectors=(step.scale[0], step.shift[0]))
+        case g.Activate():
+            return VectorStep(step.activation.kind, step.activation.alpha)
+        case g.Normalize() if step.group == step.width and (is_last or step.kind not in SOFTMAXES):
+            return VectorStep(step.kind, step.epsilon)
+    return None
