@@ -12,12 +12,14 @@ from sparsegate.engines.spec import EngineSpec
 from sparsegate.engines.targets import backend, load
 from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.config import AUTO
+from sparsegate.exporter.export.ampere import dense_on_ampere
 from sparsegate.exporter.job import Job
 from sparsegate.exporter.pipeline import release
 from sparsegate.exporter.pipeline.cache import StageCache
 from sparsegate.exporter.pipeline.candidate import Candidate, Variant, check_fits, check_unseen
 from sparsegate.exporter.pipeline.compressor import Compressor, Inputs
 from sparsegate.exporter.pipeline.gate import Gate
+from sparsegate.exporter.pipeline.precision import reduce_precision
 from sparsegate.exporter.pipeline.search import search
 from sparsegate.exporter.pipeline.targets import build_engines, choose_targets, tensorrt_check
 from sparsegate.exporter.pipeline.tiers import Tiering
@@ -72,11 +74,13 @@ def build(
         shutil.copyfile(candidate.model.with_name(WEIGHTS), staged / WEIGHTS)
         candidate = Candidate(staged / candidate.model.name, candidate.metadata)
         build_engines(spec, staged, chosen, progress)
+        notes = reduce_precision(job, spec, staged, chosen.names, progress)
+        notes += dense_on_ampere(candidate.model) if "tensorrt" in (*chosen.names, *chosen.skipped) else []
 
         gated_files = hash_files(staged)
         gate = Gate(job, job.split, candidate, spec, progress)
         gate.run(chosen, lambda target: load(target, spec, staged / target))
-        notes, finish_on_a_gpu = [], False
+        finish_on_a_gpu = False
         if (goal := job.config.build.optimize_for.target) and goal not in chosen.names:
             notes.append(f"[build] optimize_for names {goal}, which was not built here: the fastest target stands in.")
         if "tensorrt" in chosen.skipped and backend("tensorrt").unavailable():
