@@ -1,6 +1,6 @@
 """Read what `torch.save` wrote as plain data.
 
-Every name in the pickle resolves to an inert `Record`, so nothing that a file names is ever imported or called, and
+Every name in the pickle resolves to an inert `Pickled`, so nothing that a file names is ever imported or called, and
 tensors are made afterwards from the raw bytes. torch's own `weights_only` reader gives the same guarantee, but it
 refuses pickle protocol 4, subclasses of dict and list, and so many ordinary training checkpoints.
 """
