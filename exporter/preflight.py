@@ -12,10 +12,10 @@ from sparsegate.parity.data.look_ahead import refuse_leaks
 from sparsegate.parity.data.market import Floats, Market, Rows, Samples
 from sparsegate.parity.data.splits import Split
 from sparsegate.parity.errors import BadInput
+from sparsegate.parity.gate.direction import check_direction
 from sparsegate.parity.gate.paths import Model, check_recorded, run_batched
 from sparsegate.parity.rules import Rules
 from sparsegate.parity.trading.decisions import DecisionSettings, are_probabilities, in_unit_range
-from sparsegate.parity.trading.direction import check_direction
 
 DEMO_CLASS = "sparsegate.exporter.demo:DemoModel"
 BATCH = 256

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from sparsegate.parity.data.arrays import Indices
 from sparsegate.parity.data.market import Floats, Rows, StoredMarket
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.gate.limits import GateSettings
+from sparsegate.parity.limits import GateSettings
 from sparsegate.parity.trading.backtest import CostSettings
 from sparsegate.parity.trading.decisions import (
     DecisionSettings,

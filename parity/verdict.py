@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.gate.advice import Refusal, advise
-from sparsegate.parity.gate.results import SEVERITY, Check, Judgement, Stored, worst_status
+from sparsegate.parity.gate.results import SEVERITY, Check, Details, Judgement, Stored, worst_status
 from sparsegate.parity.records import (
     STORED,
     CandidateRecord,
@@ -74,6 +74,10 @@ class Verdict(BaseModel):
         return max(compared, key=lambda p: p.judgement.rank, default=None)
 
     @property
+    def details(self) -> Details | None:
+        return self.worst.judgement.details if self.worst else None
+
+    @property
     def zone(self) -> str:
         """The data's time zone, in which all times are shown."""
         return next((path.judgement.zone for path in (*self.paths, *self.audits) if path.judgement.rows), "UTC")
@@ -115,7 +119,7 @@ def conclude(paths: Sequence[PathResult], rules: Rules, **fields: Any) -> Verdic
     """
     draft = Verdict(status="inconclusive", paths=list(paths), **fields)
     looks = max([draft.looks, *(path.judgement.looks for path in paths)])
-    details = draft.worst.judgement.details if draft.worst else None
+    details = draft.details
     blocking = [result for result in (*draft.audits, *draft.walk_forward) if result.judgement.status == "fail"]
     stressed = [record for record in draft.stress if record.status == "fail"]
     missed = [(check, _on(where, paths)) for check, where in worst_checks(paths) if check.status != "pass"]
@@ -198,7 +202,7 @@ def _in_16_bits(verdict: Verdict) -> dict[str, str]:
 
 def _notes(verdict: Verdict, looks: int) -> list[str]:
     notes = [f"The {target} engine {clause}." for target, clause in _in_16_bits(verdict).items()]
-    if not verdict.worst or not (details := verdict.worst.judgement.details):
+    if not verdict.worst or not (details := verdict.details):
         return notes
     if verdict.worst.judgement.exact:
         return [*notes, "The outputs equal the dense model's to float tolerance, so no statistics were needed."]

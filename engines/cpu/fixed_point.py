@@ -1,4 +1,4 @@
-"""Where a recurrent layer may multiply in 16-bit fixed point, and how its weights are rounded for that.
+"""Where a recurrent layer may multiply in 16-bit fixed point.
 
 A hidden state has no outliers, so 16 bits hold it with no calibration, at half of float's bytes and multiplications.
 The errors that reach the outputs come mostly through the tanh candidate, and from the last rows of the window. In those
@@ -13,15 +13,11 @@ import numpy as np
 
 from sparsegate.engines import graph as g
 from sparsegate.engines import reference
-from sparsegate.engines.cpu.kernels.packing import Array, padded
 from sparsegate.engines.engine import Floats
 from sparsegate.engines.errors import BadFeatures
 
 # A group is the inputs that share a scale and a 32-bit sum. Fewer leave more bits for each, and take longer.
 COARSE_GROUP, FINE_GROUP = 64, 16
-# The norms of a group's codes, before rounding adds at most 4 to each. By Cauchy and Schwarz its sum is under 2^31.
-STATE_NORM, WEIGHT_NORM = 2**15 - 8, 2**16 - 8
-LEAST_NORM = 0.25  # smaller states are scaled as if they had it
 FEWEST_UNITS = 32  # narrower layers gain nothing
 FINE_ROWS = (4, 8, 12, 16, 24, 32, 48, 64, 96, 128)  # tried in turn, and then the whole window
 
@@ -30,14 +26,6 @@ PERSISTENCES, SAMPLES_OF_EACH = (0, 0.9, 0.99), 128
 USUAL_ERROR, LARGEST_ERROR = 5e-5, 1e-3  # of the outputs' spread: for 99% of them, and for all
 MOST_SPREAD = 10  # times the outputs' own variation, or constant offsets between them would excuse any error
 SATURATED = 4  # a gate whose sum is larger hardly responds to an error in it
-
-
-def rounded(weight: Array, group: int) -> tuple[Array, Array]:
-    """Codes by (output, group, input), and for each group the finest scale at which its sum cannot overflow."""
-    groups = padded(weight.astype(np.float64), 1, group).reshape(len(weight), -(-weight.shape[1] // group), group)
-    scales = np.maximum(abs(groups).max(2) / (2**15 - 1), np.linalg.norm(groups, axis=2) / WEIGHT_NORM)
-    scales = np.maximum(scales, 1e-25).astype(np.float32)  # so that none is zero, or makes a subnormal
-    return np.rint(groups / scales[..., None]).astype(np.int16), scales
 
 
 def readers_of_states(graph: g.Graph) -> dict[g.Operation, g.Recurrent]:

@@ -25,7 +25,7 @@ from sparsegate.exporter.user_sources import digests
 from sparsegate.parity.data.market import Floats, Rows
 from sparsegate.parity.data.splits import FEWEST_IN_A_PART, Split
 from sparsegate.parity.gate.audit import Audit
-from sparsegate.parity.gate.judge import broken
+from sparsegate.parity.gate.dense_run import broken
 from sparsegate.parity.gate.ledger import Look
 from sparsegate.parity.records import LatencyRecord, StressRecord
 from sparsegate.parity.verdict import PathResult, Verdict, conclude

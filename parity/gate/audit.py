@@ -6,10 +6,10 @@ from sparsegate.parity.gate import checks
 from sparsegate.parity.gate.bounds import TAIL
 from sparsegate.parity.gate.checks import check
 from sparsegate.parity.gate.dense_run import DenseRun
-from sparsegate.parity.gate.limits import GateSettings
 from sparsegate.parity.gate.local import most_by_chance
 from sparsegate.parity.gate.paired import PairedTrades
 from sparsegate.parity.gate.results import Check
+from sparsegate.parity.limits import GateSettings
 
 
 class Audit(DenseRun):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsegate.parity.data.arrays import Array, chunks
-from sparsegate.parity.gate.limits import BLOCKS
+from sparsegate.parity.limits import BLOCKS
 
 Values = NDArray[np.float64]
 

@@ -6,9 +6,9 @@ from numpy.typing import NDArray
 from sparsegate.parity.data.arrays import Array, run_edges, sums_between, taken, thinned, total
 from sparsegate.parity.data.market import Floats, StoredMarket
 from sparsegate.parity.gate.bounds import Values, percentiles, resample
-from sparsegate.parity.gate.limits import BLOCKS
 from sparsegate.parity.gate.paired import PairedTrades
 from sparsegate.parity.gate.results import Confidence, Period, Series, figure
+from sparsegate.parity.limits import BLOCKS
 from sparsegate.parity.rules import Rules
 
 SLICES = 4 * BLOCKS

@@ -7,20 +7,20 @@ import numpy as np
 
 from sparsegate.parity.data.arrays import Array, Derived, LazyArray, chunks, computed, largest, row_maxima, total
 from sparsegate.parity.data.market import StoredMarket
+from sparsegate.parity.data.timeline import Timeline, clock
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.gate import checks
 from sparsegate.parity.gate.checks import check
-from sparsegate.parity.gate.limits import GateSettings
 from sparsegate.parity.gate.local import LocalChecks
 from sparsegate.parity.gate.output_error import FLOAT_TOLERANCE, OutputError
 from sparsegate.parity.gate.paired import Margins, PairedTrades
 from sparsegate.parity.gate.persistence import persistence
+from sparsegate.parity.gate.positions import positions_of
 from sparsegate.parity.gate.results import Check, Details, Judgement, worst_status
-from sparsegate.parity.gate.timeline import Timeline, clock
+from sparsegate.parity.limits import GateSettings
 from sparsegate.parity.rules import Rules
 from sparsegate.parity.trading.backtest import ChunkedBacktest, Trades, stretches
 from sparsegate.parity.trading.decisions import Positions
-from sparsegate.parity.trading.positions import positions_of
 
 MOST_POSITIONS = 101
 FLIPPED_TIES = 2  # how many rows of an exact copy may differ, where min_agreement would allow fewer

@@ -6,17 +6,15 @@ from functools import cached_property
 from sparsegate.parity.data.arrays import Array, total
 from sparsegate.parity.data.market import StoredMarket
 from sparsegate.parity.gate import breakdown
+from sparsegate.parity.gate.accuracy import Scorer
 from sparsegate.parity.gate.checks import DECISION, SHARPE, check
-from sparsegate.parity.gate.dense_run import DenseRun, broken
+from sparsegate.parity.gate.dense_run import DenseRun
 from sparsegate.parity.gate.paired import PairedTrades
-from sparsegate.parity.gate.results import Check, Details, Judgement, Performance
+from sparsegate.parity.gate.results import Check, Details, Performance
+from sparsegate.parity.gate.sharpe import FEWEST_BARS, Bars
 from sparsegate.parity.records import Trial
 from sparsegate.parity.rules import Rules
-from sparsegate.parity.trading.accuracy import Scorer
 from sparsegate.parity.trading.backtest import Trades, drawdown
-from sparsegate.parity.trading.sharpe import FEWEST_BARS, Bars
-
-__all__ = ["Judge", "Judgement", "broken"]
 
 MAY_BE_TRAINING_ROWS = "with no [data] trained_until, the dense model may have been trained on these rows"
 

@@ -27,11 +27,11 @@ from sparsegate.parity.data.arrays import (
     total,
 )
 from sparsegate.parity.data.market import StoredMarket
+from sparsegate.parity.data.timeline import DAY, Timeline, local_seconds
 from sparsegate.parity.gate.bounds import Values
 from sparsegate.parity.gate.checks import LOCAL_AGREEMENT, LOCAL_OUTPUTS, check
 from sparsegate.parity.gate.orders import SHORTEST, Order, by_clock, by_distance
 from sparsegate.parity.gate.results import Check, TimeOfDay
-from sparsegate.parity.gate.timeline import DAY, Timeline, local_seconds
 from sparsegate.parity.rules import Rules
 
 FALSE_ALARMS = 0.01  # for the whole search, if every group lay exactly at the limit

@@ -20,7 +20,7 @@ from sparsegate.parity.data.arrays import (
 )
 from sparsegate.parity.data.market import Floats, StoredMarket
 from sparsegate.parity.data.sorting import Sorting
-from sparsegate.parity.gate.timeline import DAY, Timeline, between, local_seconds
+from sparsegate.parity.data.timeline import DAY, Timeline, between, local_seconds
 
 SHORTEST = 16
 SCALE_ROWS = 65_536

@@ -4,12 +4,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsegate.parity.data.arrays import Array, Derived, chunks, computed, cumulative, thinned, total
+from sparsegate.parity.data.timeline import Timeline, between
 from sparsegate.parity.gate import checks
 from sparsegate.parity.gate.bounds import Errors, Interval, Values, percentiles, resample, standard_error
 from sparsegate.parity.gate.checks import check
-from sparsegate.parity.gate.limits import BLOCKS, GateSettings
 from sparsegate.parity.gate.results import Check, figure
-from sparsegate.parity.gate.timeline import Timeline, between
+from sparsegate.parity.limits import BLOCKS, GateSettings
 from sparsegate.parity.trading.backtest import Trades
 from sparsegate.parity.trading.decisions import Positions
 

@@ -7,8 +7,8 @@ from typing import Protocol
 import numpy as np
 
 from sparsegate.parity.data.market import Floats, Samples
+from sparsegate.parity.data.timeline import clock
 from sparsegate.parity.errors import BadInput, ParityError
-from sparsegate.parity.gate.timeline import clock
 from sparsegate.parity.rules import Rules
 from sparsegate.parity.trading.backtest import stretches
 

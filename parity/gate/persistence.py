@@ -4,7 +4,7 @@ import numpy as np
 
 from sparsegate.parity.data.arrays import Array, taken
 from sparsegate.parity.data.market import StoredMarket
-from sparsegate.parity.gate.timeline import Timeline
+from sparsegate.parity.data.timeline import Timeline
 
 PAIRS = 4096  # of rows, for each autocorrelation
 LAG_GROWTH = 1.1

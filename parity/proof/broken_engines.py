@@ -10,8 +10,8 @@ from sparsegate.parity.data.arrays import total
 from sparsegate.parity.data.market import Floats, Market, Rows, Samples
 from sparsegate.parity.gate.bounds import standard_error
 from sparsegate.parity.gate.judge import Judge
-from sparsegate.parity.gate.limits import BLOCKS
 from sparsegate.parity.gate.paths import Model, run_batched
+from sparsegate.parity.limits import BLOCKS
 from sparsegate.parity.proof import world
 from sparsegate.parity.proof.world import RULES, SCORE_RULES, logits, one_hot, overruled
 from sparsegate.parity.rules import CostSettings, Rules

@@ -10,8 +10,8 @@ from sparsegate.parity.gate import checks
 from sparsegate.parity.gate.audit import Audit
 from sparsegate.parity.gate.bounds import Errors
 from sparsegate.parity.gate.judge import Judge
-from sparsegate.parity.gate.limits import BLOCKS
 from sparsegate.parity.gate.results import Check
+from sparsegate.parity.limits import BLOCKS
 from sparsegate.parity.proof.world import (
     RULES,
     SCORE_RULES,

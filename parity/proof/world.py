@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 from scipy.signal import lfilter
 
 from sparsegate.parity.data.market import Floats, Market
-from sparsegate.parity.gate.timeline import DAY
+from sparsegate.parity.data.timeline import DAY
 from sparsegate.parity.rules import DecisionSettings, Rules
 
 SIGNAL = np.array([0.7, -0.5, 0.5], np.float32)  # how the features foretell the next move

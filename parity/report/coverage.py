@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
 
+from sparsegate.parity.data.timeline import between, clock
 from sparsegate.parity.gate.results import SEVERITY, Judgement, figure
-from sparsegate.parity.gate.timeline import between, clock
 from sparsegate.parity.records import TierRecord
 from sparsegate.parity.report.render import Table
 from sparsegate.parity.report.tables import MISSING, path_results

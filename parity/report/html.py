@@ -18,7 +18,7 @@ def write_html(verdict: Verdict, path: Path) -> None:
     )
     page = templates.get_template("report.html").render(
         verdict=verdict,
-        details=verdict.worst.judgement.details if verdict.worst else None,
+        details=verdict.details,
         tables=tables,
         coverage=coverage,
         plots=plots.draw(verdict),

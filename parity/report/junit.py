@@ -20,7 +20,7 @@ def write_junit(verdict: Verdict, path: Path) -> None:
     if verdict.status != "pass":
         _add(case, "failure", *verdict.reasons, *verdict.advice, type=verdict.status, message=" ".join(verdict.reasons))
     shown = [coverage.tiers(verdict), coverage.time_of_day(verdict), coverage.earlier(verdict)]
-    if verdict.worst and (details := verdict.worst.judgement.details):
+    if details := verdict.details:
         shown.append(tables.performance(details))
     lines = [line for table in shown for line in as_text(table).splitlines()]
     _add(case, "system-out", verdict.edge, *tables.notes(verdict), *lines)

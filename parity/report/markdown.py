@@ -9,7 +9,7 @@ from sparsegate.parity.verdict import Verdict
 
 
 def write_markdown(verdict: Verdict, path: Path) -> None:
-    details = verdict.worst.judgement.details if verdict.worst else None
+    details = verdict.details
     heading = f"## sparsegate: {verdict.status.upper()}" + " (limits loosened)" * bool(verdict.loosened)
     blocks = [
         heading,

@@ -10,9 +10,9 @@ from matplotlib import style, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from sparsegate.parity.data.timeline import clock
 from sparsegate.parity.gate import checks
 from sparsegate.parity.gate.results import Check, Confidence, Series
-from sparsegate.parity.gate.timeline import clock
 from sparsegate.parity.records import CandidateRecord, TrainingRecord
 from sparsegate.parity.verdict import Verdict
 
@@ -47,7 +47,7 @@ def draw(verdict: Verdict) -> dict[str, list[Plot]]:
     with style.context(["default", STYLE]):
         limit = verdict.rules.get("gate", {}).get("min_agreement")
         sections = {"search": list(_search(verdict.candidates, limit)), "training": list(_training(verdict.training))}
-        if verdict.worst and (details := verdict.worst.judgement.details):
+        if verdict.worst and (details := verdict.details):
             found = {check.name: check for check in verdict.worst.judgement.checks}
             sections["pnl"] = list(_pnl(details.series, found.get(checks.NET), verdict.zone))
             sections["disagreement"] = [

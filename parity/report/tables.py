@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from string import ascii_lowercase
 from typing import Any
 
+from sparsegate.parity.data.timeline import between
 from sparsegate.parity.gate.checks import NET
 from sparsegate.parity.gate.results import Check, Details, Period, Unit, figure
-from sparsegate.parity.gate.timeline import between
 from sparsegate.parity.report.render import Table
 from sparsegate.parity.verdict import PathResult, Verdict, worst_checks
 

@@ -13,7 +13,7 @@ from sparsegate.parity.verdict import Verdict
 
 def show(verdict: Verdict, console: Console) -> None:
     """The verdict comes last, where the eye lands."""
-    details = verdict.worst.judgement.details if verdict.worst else None
+    details = verdict.details
     console.print()
     _lines(console, [tables.title(verdict)], "bold")
     print_table(console, tables.checks(verdict))

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from sparsegate.parity.data.arrays import Array, Derived, Range, allocate, taken, whole_runs
 from sparsegate.parity.data.market import Rows, StoredMarket
-from sparsegate.parity.gate.timeline import DAY, local_seconds
+from sparsegate.parity.data.timeline import DAY, local_seconds
 from sparsegate.parity.section import Section
 from sparsegate.parity.trading.decisions import Positions
 

@@ -53,8 +53,8 @@ def awkward_weights(rng, outputs, inputs):
 def test_no_state_can_overflow_a_sum(group):
     rng = np.random.default_rng(0)
     for inputs in (1, 2, 3, 31, 64, 333):
-        codes, _ = fixed_point.rounded(awkward_weights(rng, 500, inputs), group)
-        state_norm = fixed_point.STATE_NORM + np.sqrt(group) / 2 + 1  # with rounding, of the codes and of their norm
+        codes, _ = gate_products.rounded(awkward_weights(rng, 500, inputs), group)
+        state_norm = gate_products.STATE_NORM + np.sqrt(group) / 2 + 1  # with rounding, of the codes and of their norm
         assert state_norm < 2**15
         assert np.linalg.norm(codes.astype(np.float64), axis=2).max() * state_norm < 2**31
 

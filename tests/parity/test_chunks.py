@@ -9,9 +9,9 @@ from sparsegate.parity.data import arrays
 from sparsegate.parity.data.arrays import DiskArray, Range, whole_runs
 from sparsegate.parity.data.market import StoredMarket
 from sparsegate.parity.data.sorting import Sorting
+from sparsegate.parity.data.timeline import Timeline
 from sparsegate.parity.gate.audit import Audit
 from sparsegate.parity.gate.judge import Judge
-from sparsegate.parity.gate.timeline import Timeline
 from sparsegate.parity.proof import world
 from sparsegate.parity.rules import CostSettings, DecisionSettings, LabelSettings, Rules
 from tests.support.compare import assert_alike

@@ -11,7 +11,7 @@ import pytest
 from gate_cases import judge_of, market_of, scattered, spoiled, trading, with_limits
 
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.gate.judge import broken
+from sparsegate.parity.gate.dense_run import broken
 from sparsegate.parity.gate.ledger import Ledger, Look
 
 DAY = (1000, 2000)

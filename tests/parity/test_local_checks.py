@@ -6,11 +6,11 @@ import pytest
 from gate_cases import named
 from scipy.stats import binom
 
+from sparsegate.parity.data.timeline import local_seconds
 from sparsegate.parity.gate import checks
 from sparsegate.parity.gate.audit import Audit
 from sparsegate.parity.gate.judge import Judge
 from sparsegate.parity.gate.local import most_by_chance
-from sparsegate.parity.gate.timeline import local_seconds
 from sparsegate.parity.proof import world
 from sparsegate.parity.rules import DecisionSettings, GateSettings, Rules
 

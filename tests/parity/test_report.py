@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 from rich.console import Console
 
 from sparsegate.parity.gate.audit import Audit
-from sparsegate.parity.gate.judge import broken
+from sparsegate.parity.gate.dense_run import broken
 from sparsegate.parity.records import (
     CandidateRecord,
     EarlierLook,

@@ -6,8 +6,8 @@ from gate_cases import judge_of, named, outputs_for, trading, with_limits
 from scipy import stats
 
 from sparsegate.parity.gate.checks import SHARPE
+from sparsegate.parity.gate.sharpe import effective_trials, expected_maximum, probabilistic_sharpe
 from sparsegate.parity.records import Trial
-from sparsegate.parity.trading.sharpe import effective_trials, expected_maximum, probabilistic_sharpe
 
 MARKET, POSITIONS = trading()
 FREE = replace(MARKET, ask=MARKET.bid)

@@ -6,7 +6,7 @@ import pytest
 from gate_cases import THREE_WAY, judge_of, market_of, path_results, spoiled, trading, with_limits
 
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.gate.judge import broken
+from sparsegate.parity.gate.dense_run import broken
 from sparsegate.parity.records import CandidateRecord, LayerRecord, StressRecord, TrainingRecord
 from sparsegate.parity.rules import GateSettings
 from sparsegate.parity.verdict import PathResult, Verdict, conclude

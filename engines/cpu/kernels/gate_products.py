@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from sparsegate.engines.cpu import ir
-from sparsegate.engines.cpu.fixed_point import LEAST_NORM, STATE_NORM, rounded
 from sparsegate.engines.cpu.ir import F32, I16, I32, Index, Type, Value, Variable, round_up
 from sparsegate.engines.cpu.isa import ROUNDER, Isa
 from sparsegate.engines.cpu.kernels.linear import Place
-from sparsegate.engines.cpu.kernels.packing import padded, without_subnormals
+from sparsegate.engines.cpu.kernels.packing import Array, padded, without_subnormals
 from sparsegate.engines.graph import Linear
 
 BLOCK = 64  # outputs that share one arithmetic, the same on every instruction set
@@ -19,6 +18,9 @@ PANEL = 4  # vectors of outputs whose weights are stored together
 CHUNK = 16  # inputs in one turn of the fixed-point loop. A group is some whole chunks
 CHUNK_BYTES = 3 * CHUNK  # in scratch space: its codes, and room for a scale
 FLOAT_ROWS, FIXED_ROWS = 3, 2  # whose sums for a panel fit in AVX2's sixteen registers
+# The norms of a group's codes, before rounding adds at most 4 to each. By Cauchy and Schwarz its sum is under 2^31.
+STATE_NORM, WEIGHT_NORM = 2**15 - 8, 2**16 - 8
+LEAST_NORM = 0.25  # smaller states are scaled as if they had it
 
 
 class GateProducts:
@@ -40,6 +42,14 @@ class GateProducts:
         """For `count` adjacent states. Calls in a row count their `turn`."""
         arrays = map(self._place, self._arrays)
         _gate_products(self._isa, ir.as_value(turn), *self._sizes, *arrays, x, out, scratch, ir.as_value(count))
+
+
+def rounded(weight: Array, group: int) -> tuple[Array, Array]:
+    """Codes by (output, group, input), and for each group the finest scale at which its sum cannot overflow."""
+    groups = padded(weight.astype(np.float64), 1, group).reshape(len(weight), -(-weight.shape[1] // group), group)
+    scales = np.maximum(abs(groups).max(2) / (2**15 - 1), np.linalg.norm(groups, axis=2) / WEIGHT_NORM)
+    scales = np.maximum(scales, 1e-25).astype(np.float32)  # so that none is zero, or makes a subnormal
+    return np.rint(groups / scales[..., None]).astype(np.int16), scales
 
 
 def scratch_bytes(inputs: int, rows: int) -> int:

@@ -1,4 +1,4 @@
-"""The judged rows in order of time, whatever their symbol, and their times in the data's own zone."""
+"""Rows in order of time, whatever their symbol, and their times in the data's own zone."""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime, tzinfo
@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from sparsegate.parity.data.arrays import Array, Indices, Range, sums_between, whole_runs
 from sparsegate.parity.data.sorting import Sorting
-from sparsegate.parity.gate.bounds import Values
 
 DAY = 86_400
 HALF_HOUR = 1800  # clocks change only on these
@@ -65,5 +64,5 @@ class Timeline:
         parts = min(parts, len(self))
         return np.arange(parts + 1) * len(self) // parts
 
-    def sums(self, values: Array, edges: NDArray[np.int64]) -> Values:
+    def sums(self, values: Array, edges: NDArray[np.int64]) -> NDArray[np.float64]:
         return sums_between(self.ordered(values), edges)

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from scipy import special
 
 from sparsegate.parity.data.arrays import Array, Derived, run_edges
-from sparsegate.parity.gate.limits import GateSettings
+from sparsegate.parity.data.timeline import Timeline
 from sparsegate.parity.gate.results import Deflation
-from sparsegate.parity.gate.timeline import Timeline
+from sparsegate.parity.limits import GateSettings
 from sparsegate.parity.records import Trial
 
 BAR_SECONDS = (86400, 3600, 900, 300, 60, 10, 1, 0.1, 0.01, 0.001)
