@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from sparsegate.engines.onnx_calls import Calls, Run
 from sparsegate.engines.onnx_runtime import library
@@ -10,7 +11,7 @@ from sparsegate.engines.signature import signature
 Prepare = Callable[[int], Run]  # from a batch size to a runner that is set up for it
 
 
-def onnx_runtime(model: Path, literal: bool = False) -> Prepare:
+def stock_session(model: Path | bytes, literal: bool) -> Any:
     """With `literal` each node runs as written, which makes it a reference and no longer a peer."""
     onnxruntime = library()
     options = onnxruntime.SessionOptions()
@@ -18,8 +19,11 @@ def onnx_runtime(model: Path, literal: bool = False) -> Prepare:
     options.log_severity_level = 4
     if literal:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-    return Calls(session, *signature(model)).of
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+def onnx_runtime(model: Path, literal: bool = False) -> Prepare:
+    return Calls(stock_session(model, literal), *signature(model)).of
 
 
 def dense_baseline(float_onnx: Path) -> Run:

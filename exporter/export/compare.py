@@ -1,12 +1,10 @@
 """Check an exported graph against the torch model that it came from."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import nn
 
-from sparsegate.engines.onnx_runtime import library
+from sparsegate.engines.baseline import stock_session
 from sparsegate.exporter.errors import Unexportable
 from sparsegate.parity.data.market import Floats
 
@@ -36,7 +34,7 @@ def check_export(model: nn.Module, graph: bytes, examples: Floats, quantized: bo
     floor, float_shift = 1e-4 * np.abs(expected).max(), shift(FLOAT_NOISE)
     typical_limit = floor + 4 * np.median(float_shift)
     worst_limit = floor + 4 * (shift(ROUNDING_NOISE) if quantized else float_shift).max()
-    session = _session(graph)
+    session = stock_session(graph, literal=True)  # fused integer kernels can saturate without VNNI
     for size in BATCH_SIZES:
         fault = f"The export of {type(model).__name__} differs from it at batch size {size}"
         advice = "Look for code in forward that depends on the batch size, or on anything but its input."
@@ -63,12 +61,3 @@ def _row_errors(outputs: Floats, expected: Floats) -> Floats:
         raise ValueError(f"its outputs have shape {outputs.shape}, not {expected.shape}")
     errors: Floats = np.abs(outputs - expected).max(axis=1)
     return errors
-
-
-def _session(graph: bytes) -> Any:
-    onnxruntime = library()
-    # Unfused, it computes the graph as written. Its integer kernels can saturate on CPUs without VNNI.
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
