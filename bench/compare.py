@@ -27,7 +27,7 @@ CHECKED_SAMPLES = 32
 
 
 @dataclass(frozen=True)
-class Method:
+class TimingMethod:
     seconds: float  # for each runner at each batch size
     peers: Sequence[str] = PEERS
     cold_megabytes: int = 0  # of other memory that is written before each call, as a quote loop's own work does
@@ -59,7 +59,7 @@ def compare(
     module: Any = None,
     *,
     name: str = "release",
-    method: Method,
+    method: TimingMethod,
     on_batch: Callable[[int], None] = lambda batch: None,
 ) -> Results:
     """`dense` is the fp32 model's ONNX file and `module` its torch module. `inputs` are consecutive samples."""

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sparsegate.bench.compare import Method, compare
+from sparsegate.bench.compare import TimingMethod, compare
 from sparsegate.bench.results import Results
 from sparsegate.engines.engine import Engine, Floats, rows_of
 from sparsegate.engines.release import Release
@@ -47,7 +47,7 @@ def run_release(
     batches: Sequence[int],
     threads: int,
     targets: Sequence[str],
-    method: Method,
+    method: TimingMethod,
     progress: Progress,
 ) -> Results:
     found, batches = Results(), list(batches or (1, 8, 256))

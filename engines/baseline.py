@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from sparsegate.engines.onnx_calls import Calls, Run
+from sparsegate.engines.onnx_calls import BoundSession, Run
 from sparsegate.engines.onnx_runtime import library
 from sparsegate.engines.signature import signature
 
@@ -23,7 +23,7 @@ def stock_session(model: Path | bytes, literal: bool) -> Any:
 
 
 def onnx_runtime(model: Path, literal: bool = False) -> Prepare:
-    return Calls(stock_session(model, literal), *signature(model)).of
+    return BoundSession(stock_session(model, literal), *signature(model)).of
 
 
 def dense_baseline(float_onnx: Path) -> Run:

@@ -14,7 +14,7 @@ Run = Callable[[Floats], Floats]
 BOUND_BYTES = 1 << 14  # inputs up to this size are cheaper to copy into a bound buffer than to bind
 
 
-class Calls(threading.local):
+class BoundSession(threading.local):
     """Each thread has its own buffers. A result may be overwritten by that thread's next call."""
 
     def __init__(self, session: Any, input_shape: tuple[int, ...], outputs: int) -> None:

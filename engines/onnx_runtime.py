@@ -20,7 +20,7 @@ from sparsegate.engines import cuda
 from sparsegate.engines.cuda import card
 from sparsegate.engines.engine import Floats, LayerRun, Options, non_finite
 from sparsegate.engines.errors import BadRelease, HostLacks, Unsupported
-from sparsegate.engines.onnx_calls import Calls, Run
+from sparsegate.engines.onnx_calls import BoundSession, Run
 from sparsegate.engines.signature import read, signature_of
 from sparsegate.engines.tiered import TieredEngine, quick_test
 
@@ -53,7 +53,7 @@ class OnnxRuntime(TieredEngine):
         self._model = _prepared(proto, provider)
         # A resident kernel that spins on the card has to step aside for other CUDA work.
         self._turn = card.exclusive if provider == CUDA else contextlib.nullcontext
-        self._calls = Calls(self._open(), self.input_shape, self.outputs)
+        self._calls = BoundSession(self._open(), self.input_shape, self.outputs)
         self._piece = max(PIECE_VALUES // math.prod(self.input_shape), 1) if provider == CPU else sys.maxsize
 
     def _open(self, optimized: Path | None = None) -> Any:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from sparsegate.bench.compare import Method, compare
+from sparsegate.bench.compare import TimingMethod, compare
 from sparsegate.bench.matrix.cases import BATCHES, FEATURES, Case, Mlp, NetworkCase
 from sparsegate.bench.matrix.mlps import write_mlp
 from sparsegate.bench.results import Results
@@ -37,7 +37,7 @@ def run_matrix(
     batches: Sequence[int],
     full: bool,
     targets: Sequence[str],
-    method: Method,
+    method: TimingMethod,
     progress: Progress,
 ) -> Results:
     """Without `batches`, each case has its own, or all four if `full`."""

@@ -46,14 +46,14 @@ def bench(
         raise BadInput("--config and --data need --model CKPT")
 
     from sparsegate.bench import report
-    from sparsegate.bench.compare import Method
+    from sparsegate.bench.compare import TimingMethod
     from sparsegate.bench.entrants import PEERS
     from sparsegate.engines.release.store import outside_releases
 
     outside_releases(out)
     if unknown := [name for name in peer or () if name not in PEERS]:
         raise BadInput(f"there is no peer '{unknown[0]}'. The peers are: {', '.join(PEERS)}")
-    batches, rest = sorted({*(batch or ())}), (target or (), Method(seconds, peer or PEERS, cold))
+    batches, rest = sorted({*(batch or ())}), (target or (), TimingMethod(seconds, peer or PEERS, cold))
     with progress_bars() as progress:
         if release:
             from sparsegate.bench.release import open_job, run_release

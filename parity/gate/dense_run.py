@@ -12,7 +12,7 @@ from sparsegate.parity.errors import BadInput
 from sparsegate.parity.gate import checks
 from sparsegate.parity.gate.checks import check
 from sparsegate.parity.gate.local import LocalChecks
-from sparsegate.parity.gate.output_error import FLOAT_TOLERANCE, OutputError
+from sparsegate.parity.gate.output_error import FLOAT_TOLERANCE, ServedOutputError
 from sparsegate.parity.gate.paired import Margins, PairedTrades
 from sparsegate.parity.gate.persistence import persistence
 from sparsegate.parity.gate.positions import positions_of
@@ -135,8 +135,8 @@ class DenseRun(ABC):
         return None, []
 
     @cached_property
-    def _output_error(self) -> OutputError:
-        return OutputError(self.dense_outputs, self.rules)
+    def _output_error(self) -> ServedOutputError:
+        return ServedOutputError(self.dense_outputs, self.rules)
 
     @cached_property
     def _local(self) -> LocalChecks:

@@ -12,7 +12,7 @@ OUTLIERS = 0.005  # the share of rows at each end that cannot widen an output's 
 LEAST_SPREAD = 0.01  # of an output's size, so that one that hardly varies may still be rounded
 
 
-class OutputError:
+class ServedOutputError:
     """An error is a share of the output's standard deviation, or of its distance from its mean where that is more."""
 
     def __init__(self, dense_outputs: Array, rules: Rules) -> None:

@@ -11,7 +11,7 @@ from scipy import special
 from sparsegate.parity.data.market import Floats, Samples
 from sparsegate.parity.gate.envelope import Envelope
 from sparsegate.parity.gate.local import allowance
-from sparsegate.parity.gate.output_error import OutputError
+from sparsegate.parity.gate.output_error import ServedOutputError
 from sparsegate.parity.gate.paths import CHUNK_ROWS, Model, run_batched
 from sparsegate.parity.records import Status, StressRecord
 from sparsegate.parity.rules import Rules
@@ -120,7 +120,7 @@ class Stress:
     def _errors(self, case: Case, outputs: Floats) -> Floats:
         # Among usual outputs, so that one that saturates out here keeps its scale.
         usual = self._usual_outputs[np.isfinite(self._usual_outputs).all(1)]
-        scaled = OutputError(np.concatenate([case.dense_outputs, usual]), self.rules)
+        scaled = ServedOutputError(np.concatenate([case.dense_outputs, usual]), self.rules)
         return scaled.of(np.concatenate([outputs, usual]))[: len(outputs)]
 
     def _draw(self, move: str, random: np.random.Generator) -> tuple[Floats, Floats]:

@@ -14,7 +14,7 @@ from onnx_windows import WindowModel
 from small_job import run
 
 from sparsegate.bench import report
-from sparsegate.bench.compare import Method, _other_memory, compare
+from sparsegate.bench.compare import TimingMethod, _other_memory, compare
 from sparsegate.bench.matrix.mlps import write_mlp
 from sparsegate.bench.peers import graphs, open_vino, tensor_rt
 from sparsegate.bench.results import Cell, Measurement
@@ -74,7 +74,7 @@ def test_the_float_graph_has_the_same_weights(tmp_path):
 
 def test_every_runner_is_checked_and_skipped_weights_are_not_counted(model):
     names = ["onnxruntime", "torch", *["openvino"] * bool(find_spec("openvino"))]
-    found = compare(model, {"cpu": engine_of(model)}, INPUTS, [1, 256], method=Method(0.002, names))
+    found = compare(model, {"cpu": engine_of(model)}, INPUTS, [1, 256], method=TimingMethod(0.002, names))
     assert [note for note in found.notes if "not timed" in note] == []
     for cell in found.cells:
         errors = {entry.name: entry.error for entry in cell.entries}
@@ -101,14 +101,14 @@ def test_products_in_16_bits_are_set_against_their_own_rate(tmp_path):
 
 def test_an_engine_with_other_outputs_is_caught(model, tmp_path):
     other = engine_of(write_mlp(tmp_path / "other.onnx", [20, 256, 256, 3], "relu", False, INPUTS))
-    found = compare(model, {"cpu": other}, INPUTS, [8], method=Method(0.002, []))
+    found = compare(model, {"cpu": other}, INPUTS, [8], method=TimingMethod(0.002, []))
     assert not found.engines_are_right
     assert "cpu (wrong outputs)" in report.summary(found.cells).rows[0]
 
 
 def test_a_missing_peer_is_named(model, monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino", None)
-    found = compare(model, {"cpu": engine_of(model)}, INPUTS, [1], method=Method(0.002, ["openvino"]))
+    found = compare(model, {"cpu": engine_of(model)}, INPUTS, [1], method=TimingMethod(0.002, ["openvino"]))
     assert "OpenVINO Q/DQ was not timed: openvino is not installed." in found.notes
     assert found.cells[0].peer is None
 
@@ -194,7 +194,7 @@ def test_every_family_of_the_matrix(tmp_path):
 
 def test_tensorrt_is_a_peer_only_beside_a_gpu(model, monkeypatch):
     def names():
-        found = compare(model, {"cpu": engine_of(model)}, INPUTS, [8], method=Method(0.002, ["tensorrt"]))
+        found = compare(model, {"cpu": engine_of(model)}, INPUTS, [8], method=TimingMethod(0.002, ["tensorrt"]))
         return {entry.name for entry in found.cells[0].entries if entry.error < 0.25}
 
     monkeypatch.setattr("sparsegate.bench.entrants.gpu", lambda: None)
@@ -209,7 +209,7 @@ def test_tensorrt_is_a_peer_only_beside_a_gpu(model, monkeypatch):
 def test_xnnpack_runs_the_same_weights_in_each_form(tmp_path, activation):
     pytest.importorskip("ai_edge_litert")
     model = write_mlp(tmp_path / "model.onnx", [20, 64, 64, 3], activation, False, INPUTS)
-    found = compare(model, {}, INPUTS, [1, 8], method=Method(0.002, ["xnnpack"]))
+    found = compare(model, {}, INPUTS, [1, 8], method=TimingMethod(0.002, ["xnnpack"]))
     for cell in found.cells:
         errors = {entry.name: entry.error for entry in cell.entries}
         assert errors.keys() == {"XNNPACK fp32", "XNNPACK dynamic INT8", "XNNPACK static INT8"}
@@ -219,7 +219,7 @@ def test_xnnpack_runs_the_same_weights_in_each_form(tmp_path, activation):
 def test_a_cold_call_follows_a_write_to_all_the_other_memory():
     other, features = _other_memory(1), INPUTS[:1]
     before = other.copy()
-    given = Method(0.002, cold_megabytes=1).setup(lambda sample: sample[0])(features)
+    given = TimingMethod(0.002, cold_megabytes=1).setup(lambda sample: sample[0])(features)
     assert other.nbytes == 1 << 20
     assert (other != before).all()
     np.testing.assert_array_equal(given, features[0])

@@ -108,7 +108,7 @@ def test_an_operation_with_no_gpu_code_is_refused_by_name(tmp_path):
 @pytest.mark.parametrize("reduced", [False, True])
 def test_a_build_stores_a_kernel_for_every_layer_and_format_1_opens(monkeypatch, tmp_path, reduced):
     torch_on_the_cpu(monkeypatch)
-    monkeypatch.setattr(network.Layer, "__call__", lambda layer, values, kernel: values)
+    monkeypatch.setattr(network.DeviceLayer, "__call__", lambda layer, values, kernel: values)
     monkeypatch.setattr(
         network.Network, "__call__", lambda self, x, chosen: x.new_zeros(len(x), self.layers[-1].written)
     )
@@ -195,7 +195,7 @@ def test_tuning_takes_the_fastest_kernel_that_is_right(monkeypatch, tmp_path, fa
     monkeypatch.setattr(torch, "_cslt_compress", torch.clone)
     monkeypatch.setattr(tuning, "search", lambda *_: (3, 1, -1))
     monkeypatch.setattr(tuning, "_result", result)
-    monkeypatch.setattr(network.Layer, "__call__", lambda layer, values, kernel: values)
+    monkeypatch.setattr(network.DeviceLayer, "__call__", lambda layer, values, kernel: values)
     monkeypatch.setattr(tuning, "_time", lambda layer, x, kernel: speeds[kernel.kind])
     first, _ = tuning.tune(network.Network(chain(tmp_path, [8, 8, 9], two_four=[1, 0]), "cpu"), 1)
     assert first.kind == chosen
@@ -204,7 +204,7 @@ def test_tuning_takes_the_fastest_kernel_that_is_right(monkeypatch, tmp_path, fa
 
 @pytest.mark.parametrize(("batch", "tiling"), [(1, (64, 64, 4)), (130, (64, 64, 4)), (256, (128, 32, 8))])
 def test_a_float_layer_gets_the_fastest_tiles_that_divide_the_batch(monkeypatch, tmp_path, batch, tiling):
-    monkeypatch.setattr(network.Layer, "__call__", lambda layer, values, kernel: values)
+    monkeypatch.setattr(network.DeviceLayer, "__call__", lambda layer, values, kernel: values)
     monkeypatch.setattr(tuning, "_time", lambda layer, x, kernel: 1 / np.prod(kernel.tiling))
     first, last = tuning.tune(network.Network(chain(tmp_path, [8, 8, 2], int8=False), "cpu"), batch)
     assert (first.tiling, last.kind) == (tiling, "head")

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 from sparsegate.engines import cuda
 from sparsegate.engines.cuda import stamp
 from sparsegate.engines.engine import LayerRun, Options
-from sparsegate.engines.gpu.resident.plan import Launch, Plan
+from sparsegate.engines.gpu.resident.plan import KernelPlan, Launch
 from sparsegate.engines.gpu.resident.program import Program, layers_of, program_of
 from sparsegate.engines.gpu.resident.weights import arrange
 from sparsegate.engines.graph import Linear
 from sparsegate.engines.tiered import TieredEngine
 
 if TYPE_CHECKING:
-    from sparsegate.engines.gpu.resident.compiler import Compiled
+    from sparsegate.engines.gpu.resident.compiler import CompiledKernel
 
 SERVES_DENSE = False  # the registers are full, and two kernels cannot stay on the card together
 CUBIN, WEIGHTS = "kernel.cubin", "weights.bin"
@@ -35,7 +35,9 @@ def build(model: Path, folder: Path, options: Options) -> None:
     write(folder, gpu, program, graph.input_shape, fit(program, gpu))
 
 
-def write(folder: Path, gpu: cuda.Gpu, program: Program, input_shape: tuple[int, ...], compiled: "Compiled") -> None:
+def write(
+    folder: Path, gpu: cuda.Gpu, program: Program, input_shape: tuple[int, ...], compiled: "CompiledKernel"
+) -> None:
     plan = compiled.plan
     (folder / CUBIN).write_bytes(compiled.cubin)
     arrange(program, plan).tofile(folder / WEIGHTS)
@@ -57,7 +59,7 @@ def load(model: Path, folder: Path, options: Options) -> TieredEngine:
     return ResidentEngine(launcher, tuple(details["input_shape"]), runs, options)
 
 
-def _layer_runs(layers: Sequence[Linear], plan: Plan) -> list[LayerRun]:
+def _layer_runs(layers: Sequence[Linear], plan: KernelPlan) -> list[LayerRun]:
     places = [f"{stage.blocks} blocks of {stage.rows} rows" for stage in plan.spread] + ["block 0"] * len(plan.local)
     return [
         LayerRun(layer.name, "int8" if stage.int8 else "fp32", "yes" if stage.tiles > 1 else "no", f"resident, {place}")

@@ -16,7 +16,7 @@ from triton.compiler import ASTSource
 from sparsegate.engines.cuda import Gpu
 from sparsegate.engines.errors import HostLacks, Unsupported
 from sparsegate.engines.gpu.resident import kernel
-from sparsegate.engines.gpu.resident.plan import Plan, candidates
+from sparsegate.engines.gpu.resident.plan import KernelPlan, candidates
 from sparsegate.engines.gpu.resident.program import Program, layers_of
 
 POINTERS = {"inbox": "*i64", "outbox": "*i64", "mail": "*i64", "weights": "*i32"}
@@ -24,8 +24,8 @@ COMPILE_SECONDS = 60  # of CPU time for one plan, which usually takes a few
 
 
 @dataclass(frozen=True)
-class Compiled:
-    plan: Plan
+class CompiledKernel:
+    plan: KernelPlan
     cubin: bytes
     name: str
     parameters: int  # ours, then pointers to scratch memory that Triton adds and this kernel never uses
@@ -34,7 +34,7 @@ class Compiled:
     shared_memory: int
 
 
-def fit(program: Program, gpu: Gpu) -> Compiled:
+def fit(program: Program, gpu: Gpu) -> CompiledKernel:
     for plan in candidates(program, gpu.multiprocessors):
         if not _compiles_in_time(plan, gpu.arch):
             continue
@@ -52,7 +52,7 @@ def fit(program: Program, gpu: Gpu) -> Compiled:
     )
 
 
-def _compiles_in_time(plan: Plan, arch: int) -> bool:
+def _compiles_in_time(plan: KernelPlan, arch: int) -> bool:
     """Fill Triton's cache from a process that can be stopped.
 
     A layout that copies a tile into every thread keeps the compiler busy for minutes, and could only spill.
@@ -65,7 +65,7 @@ def _compiles_in_time(plan: Plan, arch: int) -> bool:
     return done.returncode == 0
 
 
-def triton_kernel(plan: Plan, arch: int) -> Any:
+def triton_kernel(plan: KernelPlan, arch: int) -> Any:
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(POINTERS))}
     source = ASTSource(kernel.serve, {**POINTERS, "patience": "i64", "plan": "constexpr"}, {"plan": plan}, aligned)
     # Unless told how many registers it may have, the assembler spills to make room for one more block.
@@ -73,14 +73,14 @@ def triton_kernel(plan: Plan, arch: int) -> Any:
     return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
 
 
-def compile_plan(plan: Plan, arch: int) -> Compiled:
+def compile_plan(plan: KernelPlan, arch: int) -> CompiledKernel:
     built = triton_kernel(plan, arch)
     declared = re.findall(r"\.entry \w+\(([^)]*)\)", built.asm["ptx"])[0]
     parameters = re.findall(r"\.param (\S+)", declared)
     if set(parameters) != {".u64"} or built.metadata.global_scratch_size:
         raise HostLacks(f"Triton {triton.__version__} gives the resident kernel parameters that sparsegate cannot pass")
     registers, spilled = resources(built.asm["cubin"])
-    return Compiled(
+    return CompiledKernel(
         plan, built.asm["cubin"], built.metadata.name, len(parameters), registers, spilled, built.metadata.shared
     )
 

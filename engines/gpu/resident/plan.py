@@ -95,7 +95,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Plan:
+class KernelPlan:
     team: Team
     inbox: Box
     quantizes: bool  # as a stage's, for the first layer. The features' multiplier opens the weights
@@ -141,7 +141,7 @@ class Plan:
         return (held + polled) // self.threads
 
 
-def candidates(program: Program, multiprocessors: int) -> list[Plan]:
+def candidates(program: Program, multiprocessors: int) -> list[KernelPlan]:
     """Plans that may fit, likely fastest first. Only the compiler can say which really do."""
     choices = itertools.product(TEAMS, FEWEST_ROWS, (False, True), range(len(layers_of(program)) + 1))
     plans = dict.fromkeys(lay_out(program, multiprocessors, *choice) for choice in choices)
@@ -154,7 +154,7 @@ def candidates(program: Program, multiprocessors: int) -> list[Plan]:
     return sorted(possible, key=lambda plan: (bool(plan.spread), plan.is_packed, len(plan.spread)))
 
 
-def lay_out(program: Program, multiprocessors: int, team: Team, fewest: int, pack: bool, spread: int) -> Plan:
+def lay_out(program: Program, multiprocessors: int, team: Team, fewest: int, pack: bool, spread: int) -> KernelPlan:
     """The first `spread` layers go to workers, which get as few rows each as the card allows."""
     layers, between, last = split(program)
     counts = [layers[0].weight.shape[1], *(len(layer.weight) for layer in layers)]
@@ -194,4 +194,4 @@ def lay_out(program: Program, multiprocessors: int, team: Team, fewest: int, pac
 
     inbox, outbox = Box(0, counts[0], widths[0]), Box(0, counts[-1], widths[-1])
     shared, local = tuple(stages[:spread]), tuple(stages[spread:])
-    return Plan(team, inbox, int8[0], shared, tuple(boxes), local, outbox, last, tuple(works))
+    return KernelPlan(team, inbox, int8[0], shared, tuple(boxes), local, outbox, last, tuple(works))

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparsegate.engines.cuda.chain import input_multiplier, padded, sum_scale
-from sparsegate.engines.gpu.resident.plan import GROUP, Plan, Stage
+from sparsegate.engines.gpu.resident.plan import GROUP, KernelPlan, Stage
 from sparsegate.engines.gpu.resident.program import Program, split
 from sparsegate.engines.graph import Linear
 
@@ -17,7 +17,7 @@ Words = NDArray[np.int32]
 POSITION_SHIFTS = (np.array([0, 16, 2, 18])[:, None] + 4 * np.arange(4)).ravel()
 
 
-def arrange(program: Program, plan: Plan) -> Words:
+def arrange(program: Program, plan: KernelPlan) -> Words:
     layers, between, _ = split(program)
     multipliers = [*map(input_multiplier, layers), np.ones(0, np.float32)]
     parts = [_words(padded(multipliers[0], plan.inbox.size))]

@@ -52,7 +52,7 @@ class Values:
         return self.tensor.clamp_min_(0) if self.activation.kind == "relu" else self.tensor
 
 
-class Layer:
+class DeviceLayer:
     def __init__(self, linear: Linear, following: Linear | None, device: str) -> None:
         def put(array: Any, *shape: int) -> Tensor:
             return torch.tensor(padded(array, *shape), device=device)
@@ -149,7 +149,7 @@ class Layer:
 
 class Network:
     def __init__(self, layers: Sequence[Linear], device: str) -> None:
-        self.layers = [Layer(*pair, device) for pair in zip(layers, [*layers[1:], None], strict=True)]
+        self.layers = [DeviceLayer(*pair, device) for pair in zip(layers, [*layers[1:], None], strict=True)]
         self.device, self.inputs = device, layers[0].weight.shape[1]
 
     def __call__(self, features: Tensor, chosen: Sequence[Kernel]) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparsegate.engines.cuda import with_torch
 from sparsegate.engines.cuda.chain import round_up
-from sparsegate.engines.gpu.semi_structured.network import ROWS, TILINGS, Kernel, Layer, Network, Values
+from sparsegate.engines.gpu.semi_structured.network import ROWS, TILINGS, DeviceLayer, Kernel, Network, Values
 from sparsegate.engines.graph import Activation
 
 MOST_STEPS_OFF = 1e-3  # the share of INT8 results that may round the other way
@@ -35,14 +35,14 @@ def tune(network: Network, batch: int, reduced: bool = False) -> list[Kernel]:
     return chosen
 
 
-def _tiled(layer: Layer, x: Values, kind: str) -> Kernel:
+def _tiled(layer: DeviceLayer, x: Values, kind: str) -> Kernel:
     choices = [Kernel(kind, tiling=tiling) for tiling in TILINGS if len(x.tensor) % tiling[0] == 0]
     times = {kernel: _time(layer, x, kernel) for kernel in choices}
     fastest = min(times, key=times.__getitem__)
     return replace(fastest, note=f"{times[fastest]:.1f} µs")
 
 
-def _fastest(layer: Layer, x: Values, kinds: list[str]) -> Kernel:
+def _fastest(layer: DeviceLayer, x: Values, kinds: list[str]) -> Kernel:
     dense = Kernel("dense")
     own = replace(x, tensor=x.tensor.clone())  # a ReLU that is owed is applied in place
     expected, times, faults = _result(layer, own, dense), {dense: _time(layer, own, dense)}, []
@@ -73,11 +73,11 @@ def matches(result: Tensor, expected: Tensor) -> bool:
     return bool(error.max() <= HALF_ERROR * expected.abs().max())
 
 
-def _result(layer: Layer, x: Values, kernel: Kernel) -> Tensor:
+def _result(layer: DeviceLayer, x: Values, kernel: Kernel) -> Tensor:
     return layer.finished(layer(x, kernel))
 
 
-def _time(layer: Layer, x: Values, kernel: Kernel) -> float:
+def _time(layer: DeviceLayer, x: Values, kernel: Kernel) -> float:
     """With the pass that finishes the result, and as a graph: torch spends far longer planning a product than on it."""
     graph, _ = with_torch.capture(lambda: [_result(layer, x, kernel) for _ in range(4)])
     return with_torch.microseconds(graph.replay) / 4
