@@ -119,6 +119,14 @@ def test_the_documented_quote_loop(mlp):
     assert len(set(expected)) > 1
 
 
+def test_the_documented_timer_counts_each_answer_once(stream):
+    rows = stream.rows()
+    summary, *tiers = piped([program(stream, "cc", EXAMPLES / "latency.c")], rows).decode().splitlines()
+    answers = len(rows) - stream.spec.options.window + 1
+    assert summary.startswith(f"{answers} answers")
+    assert sum(int(line.split()[-1]) for line in tiers) == answers
+
+
 def test_a_rust_program(stream, tmp_path):
     subprocess.run([tool("rustc"), PROGRAMS / "stream.rs", "-L", stream.folder, "-o", tmp_path / "stream"], check=True)
     rows = stream.rows()
