@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from sparsegate.engines.engine import Floats
 from sparsegate.engines.errors import Unsupported
+from sparsegate.engines.expression import Expression
 
 Indices = NDArray[np.int64]
+Reduction = Literal["sum", "dot", "product", "max", "min"]  # "dot" sums products that are not rounded on their own
 
 POINTWISE = (
     "identity", "relu", "leaky_relu", "tanh", "sigmoid", "gelu", "gelu_tanh",
@@ -108,19 +110,27 @@ class Concat(Operation):
 
 
 @dataclass(eq=False)
-class Affine(Operation):
-    scale: Floats  # (1, width) when it is the same for every row, or else (rows, width)
-    shift: Floats  # shaped like the scale
+class Map(Operation):
+    """One expression for every place."""
+
+    expression: Expression
 
 
 @dataclass(eq=False)
-class Activate(Operation):
-    activation: Activation
+class Reduce(Map):
+    """The expression's terms, combined for each place."""
+
+    kind: Reduction
+    terms: int
+    partials: int = 1  # terms are dealt out to this many partial results, which are then combined by halves
+    layer: Linear | None = None  # the grouped convolution whose sums these are
 
 
 @dataclass(eq=False)
-class Combine(Operation):
-    kind: Literal["add", "multiply"]
+class Lookup(Operation):
+    """For each value of the source, that row of the table. One that is not the number of a row is an error."""
+
+    table: Floats
 
 
 @dataclass(eq=False)
@@ -149,6 +159,7 @@ class Dense(Patches):
     """A linear layer on every patch: a convolution or, with one tap, a plain linear layer."""
 
     layer: Linear
+    groups: int = 1  # the weights between two groups of channels are zeros
 
 
 @dataclass(eq=False)
@@ -158,11 +169,12 @@ class Pool(Patches):
 
 @dataclass(eq=False)
 class Recurrent(Operation):
-    """The hidden state after each row, from zero. The source holds the input products, gates in ONNX's order."""
+    """The hidden state after each row. The source holds the input products, gates in ONNX's order."""
 
     kind: Literal["lstm", "gru"]
     layer: Linear  # from the hidden state to the gates
     backwards: bool
+    start: Floats | None = None  # (2, width): the hidden and the cell state before the first row, if not zeros
 
 
 @dataclass(frozen=True, eq=False)

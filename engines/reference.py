@@ -1,5 +1,6 @@
 """What a graph means, in plain NumPy. Kernels are tested against this."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from sparsegate.engines import graph as g
 from sparsegate.engines.engine import Floats
+from sparsegate.engines.expression import Apply, Constant, Read
 
 Array = NDArray[Any]
 
@@ -25,7 +27,7 @@ def _log_softmax(x: Array) -> Array:
     return np.asarray(x - np.logaddexp.reduce(x, axis=-1, keepdims=True))
 
 
-_FUNCTIONS: dict[str, Callable[[Array, float], Array]] = {
+_ACTIVATIONS: dict[str, Callable[[Array, float], Array]] = {
     "identity": lambda x, _: x,
     "relu": lambda x, _: np.maximum(x, 0),
     "leaky_relu": lambda x, alpha: np.where(x > 0, x, alpha * x),
@@ -43,10 +45,25 @@ _FUNCTIONS: dict[str, Callable[[Array, float], Array]] = {
     "softmax": lambda x, _: np.exp(_log_softmax(x)),
     "log_softmax": lambda x, _: _log_softmax(x),
 }
+FUNCTIONS: dict[str, Callable[..., Array]] = {
+    **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum", "abs")},
+    **{name: getattr(np, name) for name in ("less", "less_equal", "equal", "rint", "sqrt", "exp", "log", "sin", "cos")},
+    "arctan": np.arctan,
+    "erf": np.vectorize(math.erf, otypes="d"),
+    "fma": lambda x, factor, addend: x.astype(np.float64) * factor + addend,
+    "where": lambda condition, if_true, if_false: np.where(condition != 0, if_true, if_false),
+}
+_REDUCTIONS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "dot": np.add,
+    "product": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+}
 
 
 def activate(activation: g.Activation, x: Floats) -> Floats:
-    return _FUNCTIONS[activation.kind](x.astype(np.float64), activation.alpha).astype(np.float32)
+    return _ACTIVATIONS[activation.kind](x.astype(np.float64), activation.alpha).astype(np.float32)
 
 
 def linear(layer: g.Linear, x: Floats) -> Floats:
@@ -84,12 +101,14 @@ def _apply(step: g.Operation, x: Floats, *others: Floats) -> Array:
             return np.where(step.index < 0, 0, x.reshape(len(x), -1)[:, step.index])
         case g.Concat():
             return np.concatenate([x, *others], axis=2)
-        case g.Affine():
-            return x * step.scale + step.shift
-        case g.Activate():
-            return activate(step.activation, x)
-        case g.Combine():
-            return x + others[0] if step.kind == "add" else x * others[0]
+        case g.Reduce():
+            terms = (_evaluate(step, [x, *others], term).astype(np.float64) for term in range(step.terms))
+            return functools.reduce(_REDUCTIONS[step.kind], terms)
+        case g.Map():
+            return _evaluate(step, [x, *others], 0)
+        case g.Lookup():
+            inside = (x >= 0) & (x < len(step.table))
+            return np.where(inside[..., None], step.table[np.where(inside, x, 0).astype(int)], np.nan)
         case g.Normalize(kind="layer_norm"):
             groups = x.reshape(-1, step.group).astype(np.float64)
             centred = groups - groups.mean(1, keepdims=True)
@@ -107,6 +126,22 @@ def _apply(step: g.Operation, x: Floats, *others: Floats) -> Array:
     raise TypeError(f"{type(step).__name__} has no reference")
 
 
+def _evaluate(step: g.Map, sources: list[Floats], term: int) -> Array:
+    def leaf(node: Read | Constant) -> Array:
+        if isinstance(node, Constant):
+            return node.values[..., term % node.values.shape[2]]
+        source = sources[node.source]
+        return source.reshape(len(source), -1)[:, node.index + node.offsets[term % len(node.offsets)]]
+
+    def combine(node: Apply, arguments: list[Array]) -> Array:
+        if node.function in FUNCTIONS:
+            return FUNCTIONS[node.function](*arguments).astype(np.float32)
+        return activate(g.Activation(node.function, node.alpha), *arguments)
+
+    with np.errstate(all="ignore"):
+        return np.broadcast_to(step.expression.fold(leaf, combine), (len(sources[0]), step.rows, step.width))
+
+
 def _patches(step: g.Patches, x: Floats, fill: float) -> Floats:
     """(batch, row, position, time tap, across tap, channel)"""
     x = x.reshape(len(x), x.shape[1], -1, step.channels)
@@ -120,8 +155,7 @@ def _patches(step: g.Patches, x: Floats, fill: float) -> Floats:
 
 def _recur(step: g.Recurrent, products: Floats) -> Floats:
     states = np.empty((len(products), step.rows, step.width), np.float32)
-    hidden: Array = np.zeros_like(states[:, 0])
-    cell: Array = np.zeros_like(hidden)
+    hidden, cell = (np.zeros_like(states[:, 0]) + start for start in ((0, 0) if step.start is None else step.start))
     for row in range(step.rows):
         recurrent = linear(step.layer, hidden)
         gates = np.split(products[:, row] + recurrent, products.shape[2] // step.width, axis=1)

@@ -9,7 +9,7 @@ from sparsegate.engines.cpu.abi import Status
 from sparsegate.engines.cpu.data import Data, HotData
 from sparsegate.engines.cpu.ir import I64, POINTER, Function, Index, Value, Variable
 from sparsegate.engines.cpu.isa import Isa
-from sparsegate.engines.cpu.kernels import convolution, recurrent, rowwise
+from sparsegate.engines.cpu.kernels import convolution, loops, recurrent, rowwise
 from sparsegate.engines.cpu.kernels.activations import NON_NEGATIVE, OFTEN_ZERO
 from sparsegate.engines.cpu.kernels.gate_products import GateProducts
 from sparsegate.engines.cpu.kernels.linear import PackedLayer
@@ -19,6 +19,7 @@ from sparsegate.engines.cpu.kernels.ranges import not_finite
 from sparsegate.engines.cpu.kernels.rows import LINE
 from sparsegate.engines.cpu.schedule import Schedule
 from sparsegate.engines.engine import LayerRun
+from sparsegate.engines.expression import Apply, Read
 from sparsegate.engines.tiers import MAIN, NearTies, ProvenRange
 
 
@@ -65,6 +66,9 @@ class ModelCode:
                 self._pack(op)
             elif isinstance(op, g.Dense | g.Recurrent):
                 self._pack_gates(op, in_fixed_point.get(op))
+            elif isinstance(op, g.Reduce) and op.layer:
+                size = 4 * op.width * op.terms
+                self._note(LayerRun(op.layer.name, "fp32", "no", f"{isa.name}: grouped convolution"), size, size)
 
     @cached_property
     def windows(self) -> Routine:
@@ -143,25 +147,25 @@ class ModelCode:
             case g.Dense():
                 recurrent.from_states(self._products[op], step)
             case g.Recurrent() if op in plan.states:
-                recurrent.in_flight(op, self._products[op], memory.at(plan.states[op]), step)
+                recurrent.in_flight(op, self._products[op], memory.at(plan.states[op]), self._place, step)
             case g.Recurrent():
-                recurrent.along_time(op, self._products[op], step)
+                recurrent.along_time(op, self._products[op], self._place, step)
             case g.Pool():
                 convolution.pool(op, step)
+            case g.Gather() if loops.is_strided(op):
+                loops.compute(g.Map(op.name, op.sources, op.rows, op.width, Read.at(0, op.index)), self._place, step)
             case g.Gather():
                 rowwise.gather(op.index, self._place, step)
             case g.Concat():
                 rowwise.concat(step)
-            case g.Affine():
-                rowwise.affine(op, self._place, step)
-            case g.Combine():
-                rowwise.combine(op, step)
+            case g.Map():
+                loops.compute(op, self._place, step)
+            case g.Lookup():
+                return rowwise.lookup(op, self._place, step)
             case g.Normalize(kind="layer_norm"):
                 rowwise.layer_norm(op, step)
             case g.Normalize():
                 rowwise.activate(g.Activation(op.kind), op.group, step)
-            case g.Activate():
-                rowwise.activate(op.activation, op.width, step)
             case _:
                 raise schedule.unknown(op)
         return 0
@@ -207,6 +211,9 @@ def _matrix(plan: Schedule, op: g.Operation, memory: Value, samples: Index, tick
 
 def _comes_from(activations: frozenset[str], op: g.Operation) -> bool:
     """Whether every value comes from one of these, with at most copying and pooling in between."""
-    if isinstance(op, g.Dense | g.Activate):
-        return (op.layer.activation if isinstance(op, g.Dense) else op.activation).kind in activations
-    return isinstance(op, g.Gather | g.Concat | g.Pool) and all(_comes_from(activations, one) for one in op.sources)
+    if isinstance(op, g.Dense):
+        return op.layer.activation.kind in activations
+    if isinstance(op, g.Map) and isinstance(op.expression, Apply):
+        return op.expression.function in activations
+    copies = isinstance(op, g.Gather | g.Concat | g.Pool) or (isinstance(op, g.Map) and isinstance(op.expression, Read))
+    return copies and all(_comes_from(activations, source) for source in op.sources)

@@ -88,6 +88,8 @@ def for_format_1(spec: EngineSpec, folder: Path) -> Library:
     for op in graph.operations:
         if isinstance(op, g.Normalize) and op.kind == "log_softmax":
             op.kind = LIBM_LOG_SOFTMAX  # type: ignore[assignment]
+        if isinstance(op, g.Reduce):
+            op.partials = 1
     model = Model(graph, json.loads(settings.read_text()).get("fine_rows") if settings.exists() else None)
     compiled = Compiled([model], spec.options, [isa.chosen()], spec.rule, spec.identity, spec.feature_names)
     return Library.from_bytes(compiled.link())
@@ -154,7 +156,8 @@ def _description(models: Sequence[Model], calls: Sequence[Calls]) -> Description
         outputs=graph.outputs,
         tiers=[model.name for model in models],
         tile=models[0].windows.tile,
-        multiplications=sum(op.size * op.layer.weight.shape[1] for op in weighted),
+        multiplications=sum(op.size * op.layer.weight.shape[1] for op in weighted)
+        + sum(op.size * op.terms for op in graph.operations if isinstance(op, g.Reduce)),
         int16_multiplications=first.int16_multiplications,
         stream_reason=calls[0].stream_reason,
         layers={path.isa.name: [asdict(layer) for layer in path.tiers[0].layers] for path in calls},

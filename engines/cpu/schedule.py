@@ -10,10 +10,10 @@ from sparsegate.engines.cpu.kernels.gate_products import FLOAT_ROWS
 from sparsegate.engines.cpu.kernels.recurrent import state_floats
 from sparsegate.engines.cpu.kernels.rows import LINE, odd_lines
 from sparsegate.engines.errors import Unsupported
+from sparsegate.engines.expression import Constant
 
 MOST_SAMPLES = 72
 TILE_BYTES = 384 << 10  # the samples that run together should leave room for weights in the L2 cache
-ELEMENTWISE = g.Affine | g.Activate | g.Combine | g.Normalize  # these can overwrite their source
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def needed_rows(graph: g.Graph) -> dict[g.Operation, range]:
             first, stop = (first, step.rows) if step.backwards else (0, stop)
         needed[step] = range(first, stop)
         for source in step.sources:
-            read = _rows_read(step)[first:stop]
+            read = _rows_read(step, source)[first:stop]
             marks[source][read[(read >= 0) & (read < source.rows)]] = True
     return needed
 
@@ -97,14 +97,15 @@ def in_flight(graph: g.Graph, needed: dict[g.Operation, range], reuse: dict[g.Op
     """
     by_age: set[g.Operation] = set()
     for step in graph.operations[1:]:
-        read, aged = _rows_read(step)[needed[step]], [source in by_age for source in step.sources]
+        aged = {source: _rows_read(step, source)[needed[step]] for source in step.sources if source in by_age}
         forwards = isinstance(step, g.Recurrent) and not step.backwards and len(needed[step]) == step.rows
-        if not any(aged):
+        if not aged:
             if forwards and reuse[step.source] == Reuse(1, range(step.rows - 1)):
                 by_age.add(step)
-        elif not (read == step.source.rows - 1).all():
-            own_row = step.rows == step.source.rows and (read == np.array(needed[step])[:, None]).all()
-            if not (all(aged) and own_row and (forwards or not isinstance(step, g.Recurrent))):
+        elif not all((read == source.rows - 1).all() for source, read in aged.items()):
+            own = np.array(needed[step])[:, None]
+            own_row = all(step.rows == source.rows and (read == own).all() for source, read in aged.items())
+            if not (aged.keys() == set(step.sources) and own_row and (forwards or not isinstance(step, g.Recurrent))):
                 return []
             by_age.add(step)
     return [step for step in graph.operations if isinstance(step, g.Recurrent) and step in by_age]
@@ -163,7 +164,7 @@ def _shared_buffers(
         period = reuse.get(step, NOTHING).period
         ending = [source for source in dict.fromkeys(step.sources) if last_use[source] is step]
         freed = [buffers[source] for source in ending if not reuse.get(source, NOTHING).period]
-        if isinstance(step, ELEMENTWISE):
+        if isinstance(step, g.Normalize):  # it can overwrite its source
             free, freed = free + freed, []
         if period or not free:  # a ring is never shared: it lives from tick to tick
             free.append(len(sizes))
@@ -186,30 +187,41 @@ def _tile(graph: g.Graph) -> int:
     return next(tile - tile % multiple for multiple in (24, 12, FLOAT_ROWS, 1) if tile >= multiple)
 
 
-def _rows_read(step: g.Operation) -> g.Indices:
-    """For each row of the operation, the rows of its sources that it reads. Those out of range are padding."""
+def _rows_read(step: g.Operation, source: g.Operation) -> g.Indices:
+    """For each row of the operation, rows of the source that span all it reads. Those out of range are padding."""
     if isinstance(step, g.Patches):
         return step.time.reads()
     if isinstance(step, g.Gather):
-        return step.index // step.source.width
-    if isinstance(step, ELEMENTWISE | g.Concat | g.Recurrent):
+        return step.index // source.width
+    if isinstance(step, g.Map):
+        reads = [read for read in step.expression.reads() if step.sources[read.source] is source]
+        spans = [(read.index // source.width, read.moves(source.width)[0]) for read in reads]
+        return np.stack([end(rows, 1) + end(moves) for rows, moves in spans for end in (np.min, np.max)], 1)
+    if isinstance(step, g.Normalize | g.Lookup | g.Concat | g.Recurrent):
         return np.arange(step.rows, dtype=np.int64)[:, None]
     raise unknown(step)
 
 
 def _reuse(step: g.Operation, sources: list[Reuse]) -> Reuse:
-    by_position = isinstance(step, g.Recurrent) or (isinstance(step, g.Affine) and len(step.scale) > 1)
-    read, rows = _rows_read(step), _overlap([source.rows for source in sources])
-    moves = np.diff(read.max(axis=1))
-    if by_position or not rows or not (moves > 0).any() or len({source.period for source in sources}) > 1:
+    nodes = step.expression.nodes() if isinstance(step, g.Map) else []
+    by_position = isinstance(step, g.Recurrent) or any(isinstance(n, Constant) and len(n.values) > 1 for n in nodes)
+    reads = [_rows_read(step, source) for source in step.sources]
+    moves = np.diff(reads[0].max(axis=1))
+    if by_position or not all(source.rows for source in sources) or not (moves > 0).any():
         return NOTHING
-    stride = int(np.median(moves[moves > 0]))
-    same = (read[:-1] >= rows.start) & (read[:-1] + stride <= rows.stop)
+    if len({source.period for source in sources}) > 1:
+        return NOTHING
+    stride, kept = int(np.median(moves[moves > 0])), [source.rows for source in sources]
+    same = [
+        (read[:-1] >= rows.start) & (read[:-1] + stride <= rows.stop) for read, rows in zip(reads, kept, strict=True)
+    ]
     if isinstance(step, g.Gather):
         zeros = (step.index[:-1] < 0) & (step.index[1:] < 0)
-        same &= np.diff(step.index, axis=0) == stride * step.source.width
-        same |= zeros & ~zeros.all(axis=1, keepdims=True)  # padding beside the values slides with them
-    return Reuse(sources[0].period * stride, _longest_run(np.asarray(same.all(axis=1))))
+        same[0] &= np.diff(step.index, axis=0) == stride * step.source.width
+        same[0] |= zeros & ~zeros.all(axis=1, keepdims=True)  # padding beside the values slides with them
+    for read in step.expression.reads() if isinstance(step, g.Map) else ():
+        same.append(np.diff(read.index, axis=0) == stride * step.sources[read.source].width)
+    return Reuse(sources[0].period * stride, _longest_run(np.asarray(np.hstack(same).all(axis=1))))
 
 
 def _overlap(ranges: list[range]) -> range:

@@ -9,6 +9,7 @@ from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.graph import Graph, Operation
 from sparsegate.engines.lowering.convert import convert
 from sparsegate.engines.lowering.fuse import fuse
+from sparsegate.engines.lowering.merge import merge_loops
 from sparsegate.engines.signature import read, signature_of
 
 
@@ -25,10 +26,14 @@ def lower(model: Path, window: int = 1, features_first: bool = False) -> Graph:
             raise Unsupported(f"node '{one.name}' computes something else at another batch size")
     if first[-1].width != outputs:
         raise Unsupported(f"node '{first[-1].name}' gives {first[-1].width} outputs, and the file declares {outputs}")
-    return Graph(input_shape, outputs, fuse(first), features_first)
+    return Graph(input_shape, outputs, merge_loops(fuse(first)), features_first)
 
 
 def _same(one: object, other: object) -> bool:
+    if isinstance(one, tuple) and isinstance(other, tuple):
+        return len(one) == len(other) and all(map(_same, one, other))
+    if isinstance(one, np.ndarray) and isinstance(other, np.ndarray):
+        return np.array_equal(one, other, equal_nan=True)
     if not dataclasses.is_dataclass(one):
         return np.array_equal(one, other)  # type: ignore[arg-type]
     if type(one) is not type(other):

@@ -16,6 +16,7 @@ from sparsegate.engines.lowering.node import Array, Node, Value, Values, View
 # Fine where activations bend, and wide enough to tell a ReLU from one that is clipped far out.
 _FAR = np.geomspace(8, 1e12, 200)
 GRID = np.concatenate([[-1], np.linspace(-8, 8, 1025), _FAR, -_FAR]).astype(np.float32)
+_ENDS = (GRID == 0) | (GRID.min() == GRID)
 _STABLE = {"Softplus": "softplus", "Mish": "mish", "Sigmoid": "sigmoid"}  # ONNX's own versions overflow on the grid
 _NODES = {
     *_STABLE, "Relu", "LeakyRelu", "PRelu", "Tanh", "Gelu", "Elu", "Selu", "Celu", "HardSwish", "HardSigmoid", "Swish",
@@ -34,7 +35,7 @@ class Curves:
         """Follow a node. If it completes an activation: the name of the value it is applied to, and which it is."""
         inputs = [values[name] for name in proto.input]
         constants = {place: value for place, value in enumerate(inputs) if isinstance(value, np.ndarray)}
-        if proto.op_type not in _NODES or any(value.size != 1 for value in constants.values()):
+        if proto.op_type not in _NODES or any(one.size != 1 or one.dtype != np.float32 for one in constants.values()):
             return None
         known = {
             place: {**self._curves.get(name, {}), name: GRID}
@@ -45,7 +46,8 @@ class Curves:
         curves = self._curves[proto.output[0]] = {}
         rank = max((value.ndim for value in constants.values()), default=0)
         for root in roots:
-            if not isinstance(view := values[root], View) or view.index.ndim < rank:  # a constant would add axes
+            view = values[root]
+            if not isinstance(view, View) or view.dtype != np.float32 or view.index.ndim < rank:  # a constant adds axes
                 continue
             operands = [known[place][root] if place in known else constants.get(place) for place in range(len(inputs))]
             curves[root] = self._evaluate(proto, operands)
@@ -67,7 +69,9 @@ def _identify(curve: Array) -> Activation | None:
     fixed = [Activation(kind) for kind in POINTWISE if kind not in ("identity", "leaky_relu", "elu")]
     fitted = [Activation("leaky_relu", float(-curve[0])), Activation("elu", float(-curve[-1]))]
     for activation in fixed + [guess for guess in fitted if guess.alpha != 1 or guess.kind == "elu"]:
-        if np.allclose(curve, _curve(activation), rtol=2e-6, atol=2e-6):
+        known = _curve(activation)
+        # An epsilon that keeps a divisor off zero is within the tolerance, and must not be lost.
+        if np.allclose(curve, known, rtol=2e-6, atol=2e-6) and not curve[_ENDS][known[_ENDS] == 0].any():
             return activation
     return None
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from sparsegate.engines.engine import Floats
-from sparsegate.engines.graph import Activate, Affine, Dense, Operation
+from sparsegate.engines.graph import Dense, Operation
+from sparsegate.engines.lowering.arithmetic import Activate, Affine
 from sparsegate.engines.lowering.convert import in_order
 
 # Folding (x - mean) / deviation cancels in float32 what the model subtracted exactly. With a mean of this many

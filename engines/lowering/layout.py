@@ -1,7 +1,7 @@
 """Bring a view into the order that an operation reads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -59,7 +59,35 @@ class Lanes:
 def compact(node: Node, view: View) -> View:
     """The same values, as a view that uses each value of its operation exactly once."""
     lanes = Lanes.of(node, View(view.of, view.index[..., None], view.batch), [-1])
-    return View(lanes.rows(node.name), lanes.rank, view.batch)
+    return View(lanes.rows(node.name), lanes.rank, view.batch, dtype=view.dtype)
+
+
+def with_zeros(node: Node, view: View, index: Indices) -> View:
+    """The same operation by another index, in which -1 stands for zero. The axes keep their order in memory."""
+    known = index >= 0
+    samples = np.where(known, index // view.of.size, -1)
+    for axis in range(index.ndim):  # the batch's axis is the one that alone tells the sample
+        owners = samples.max(tuple(other for other in range(index.ndim) if other != axis), keepdims=True)
+        if owners.min() >= 0 and not owners.size % view.batch and ((samples == owners) | ~known).all():
+            break
+    else:
+        raise node.refuse(MIXES_SAMPLES)
+    # What is folded into the batch's axis is one more axis of a sample.
+    numbers = np.arange(index.size).reshape(index.shape).take(np.argsort(owners.ravel(), kind="stable"), axis)
+    split = numbers.reshape(*index.shape[:axis], view.batch, -1, *index.shape[axis + 1 :])
+    places = np.where(known, index - owners * view.of.size, -1).ravel()[split]
+
+    def stride(along: int) -> float:
+        steps = abs(np.diff(places, axis=along))[
+            np.minimum(np.delete(places, 0, along), np.delete(places, -1, along)) >= 0
+        ]
+        return float(np.median(steps)) if steps.size else view.of.width if places.shape[along] > 1 else 0
+
+    others = sorted(set(range(split.ndim)) - {axis}, key=stride, reverse=True)
+    rows = places.shape[others[0]] if stride(others[0]) >= view.of.width else 1
+    own = per_sample(node, places.transpose(axis, *others).reshape(view.batch, rows, -1))
+    operation = Gather(node.name, (view.of,), rows, own.shape[1], own)
+    return replace(view, of=operation, index=np.argsort(split.transpose(axis, *others).ravel()).reshape(numbers.shape))
 
 
 def in_order_of(view: View, values: Array) -> Array:

@@ -1,6 +1,6 @@
 """One ONNX node, with the values of its inputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -27,6 +27,7 @@ class View:
     batch: int
     int8_scale: float | None = None  # set once the value has been rounded to INT8 with this scale
     integers: bool = False  # between QuantizeLinear and DequantizeLinear
+    dtype: np.dtype[Any] = field(default=np.dtype(np.float32))  # in ONNX. Operations hold every type as float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +40,7 @@ class QuantizedWeight:
 
 
 Value = View | QuantizedWeight | Array | None
+Operand = View | Array | float
 
 # By name. A node that cannot be lowered yields its error, which matters only if the output comes to depend on it:
 # the Erf inside a GELU does not.
@@ -50,10 +52,14 @@ class Node:
     proto: onnx.NodeProto
     inputs: list[Value]
     opset: int
+    exact: bool = False  # it must round as ONNX says
+    final: bool = False  # it gives the model's outputs
+    used: tuple[bool, ...] = ()  # whether anything reads each of its outputs
+    label: str = ""  # names a part of it
 
     @property
     def name(self) -> str:
-        return self.proto.name or self.proto.output[0]
+        return self.label or self.proto.name or self.proto.output[0]
 
     @property
     def kind(self) -> str:
@@ -90,6 +96,20 @@ class Node:
         if isinstance(value, View):
             raise self.refuse(f"has an input {position} that depends on the features, and not a constant")
         return value.dequantized() if isinstance(value, QuantizedWeight) else np.asarray(value)
+
+    def operand(self, position: int) -> View | Array:
+        return self.view(position) if isinstance(self.inputs[position], View) else self.constant(position)
+
+    def operands(self) -> list[View | Array]:
+        return [self.operand(position) for position in range(len(self.inputs))]
+
+    def type_of(self, position: int) -> np.dtype[Any]:
+        value = self.inputs[position]
+        return value.dtype if isinstance(value, View | np.ndarray) else np.dtype(np.float32)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.type_of(0)
 
     def evaluate(self, replaced: dict[int, Array] | None = None) -> list[Array]:
         """Run ONNX's own implementation of the node on its constants, and on arrays in place of other inputs."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from cpu_paths import PATHS, built, graph_engine
+from onnx_tensors import BLOCKS, random_tensor_model
 from onnx_windows import WindowModel, literal_outputs, random_model, windows_of
 
 from sparsegate.engines import cpu, reference
@@ -24,8 +25,8 @@ def pushed(stream, rows):
     return np.array([outputs for row in rows if (outputs := stream.push(row)) is not None])
 
 
-def check_random_model(path, seed):
-    model = random_model(path, seed)
+def check_random_model(path, seed, write=random_model):
+    model = write(path, seed)
     window = model.options.window
     rows = rows_for(model, 3 * window + 50)
     x = windows_of(rows, model.options, model.input_shape)
@@ -53,6 +54,13 @@ def test_random_models_match_onnx_runtime_and_stream_the_same_bits(tmp_path, see
 @pytest.mark.parametrize("seed", range(24, 300))
 def test_many_more_random_models(tmp_path, seed):
     check_random_model(tmp_path / "model.onnx", seed)
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed >= len(BLOCKS) else ()) for seed in range(210)]
+)
+def test_random_tensor_arithmetic_does_so_too(tmp_path, seed):
+    check_random_model(tmp_path / "model.onnx", seed, random_tensor_model)
 
 
 def small_deeplob(path, int8=False):

@@ -9,14 +9,12 @@ from onnx_windows import windows_of
 
 from sparsegate.engines import cpu, cuda, onnx_runtime
 from sparsegate.engines.engine import Options
-from sparsegate.engines.errors import Unsupported
 from sparsegate.exporter.compress import stages
 from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.compress.settings import CompressSettings
 from sparsegate.exporter.export.to_onnx import export_onnx
 
-NOT_NATIVE = {("transformer", "float"), ("transformer", "2:4"), ("tabl", "float")}
-CACHING = ("deeplob", "conv1d", "lstm", "lstm_score", "gru", "gru_score", "tabl")
+CACHING = ("deeplob", "conv1d", "lstm", "lstm_score", "gru", "gru_score", "tabl", "transformer")
 CASES = [
     pytest.param(name, recipe, marks=() if (name, recipe) == ("deeplob", "2:4") else pytest.mark.slow)
     for name in zoo.FAMILIES
@@ -41,10 +39,6 @@ def test_engines_compute_what_torch_does(tmp_path, monkeypatch, name, recipe):
 
     for backend in (onnx_runtime, cpu):
         (folder := tmp_path / backend.__name__).mkdir()
-        if backend is cpu and (name, recipe) in NOT_NATIVE:
-            with pytest.raises(Unsupported, match="node '"):
-                cpu.build(path, folder, options)
-            return
         backend.build(path, folder, options)
         engine = backend.load(path, folder, options)
         errors = np.abs(engine(x) - expected) / np.abs(expected).max()

@@ -115,23 +115,24 @@ GRAPHS = {
     "clip": lambda w, x: w.node("Clip", x, -1.0, 2.0),
     "clip with an open end": lambda w, x: w.node("Clip", x, -np.inf, 2.0),
     "bounds by channel": lambda w, x: w.node("Min", VECTOR, w.node("Max", x, -VECTOR[::-1])),
+    "near gelu": lambda w, x: erf_gelu(w, x, root=1.42),
+    "a floor just over zero": lambda w, x: w.node("Log", w.node("Max", x, 1e-12)),
     "near silu": lambda w, x: w.node("Mul", x, w.node("Sigmoid", w.node("Mul", x, 1.702))),
 }
 REFUSED = {
-    r"sin_2' \(Sin\)": lambda w, x: w.node("Sin", x),
-    r"\(Erf\)": lambda w, x: erf_gelu(w, x, root=1.42),
+    r"hardmax_2' \(Hardmax\)": lambda w, x: w.node("Hardmax", x),
+    r"\(CumSum\) mixes": lambda w, x: w.node("CumSum", x, 0),
+    r"\(MatMul\) mixes": lambda w, x: w.node("MatMul", w.node("MatMul", x, w.node("Transpose", x)), x),
     "mixes the samples": lambda w, x: w.node("Sub", x, w.node("ReduceMean", x, [0])),
     r"\(Softmax\) mixes": lambda w, x: w.node("Softmax", x, axis=0),
     "another batch size": lambda w, x: w.node("Mul", x, w.node("Cast", w.node("Size", x), to=1)),
     "every batch size": lambda w, x: w.node("Reshape", x, [2, 8]),
-    "divides by": lambda w, x: w.node("Div", x, w.node("Sigmoid", x)),
-    "to=10": lambda w, x: w.node("Cast", w.node("Cast", x, to=10), to=1),
+    "float16": lambda w, x: w.node("Cast", w.node("Cast", x, to=10), to=1),
     "symmetric": lambda w, x: w.node("DequantizeLinear", w.node("QuantizeLinear", x, 0.1, np.int8(3)), 0.1, np.int8(3)),
     "does not undo": lambda w, x: w.node("DequantizeLinear", w.node("QuantizeLinear", x, 0.1, np.int8(0)), 0.2),
     "needs int8 weights": lambda w, x: w.quantized(x, 0.1),
     "takes quantized values": lambda w, x: w.node("Relu", w.quantized(x, 0.1)),
     "RandomNormal": lambda w, x: w.node("Add", x, w.node("RandomNormal", shape=[8], seed=1.0)),
-    r"\(Max\) has an input 1": lambda w, x: w.node("Max", x, w.node("MatMul", x, SQUARE)),
 }
 
 

@@ -14,7 +14,7 @@ SIDE_BY_SIDE = 4  # vectors. One alone is a long chain of steps that wait for ea
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Lowest power first."""
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -22,18 +22,17 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """exp(x) = power × (1 + rest), where power is a power of two."""
-    x = x.max(-EXP_RANGE).min(EXP_RANGE)
+def exp_parts(x: Value, halved: bool = False) -> tuple[Value, Value]:
+    """exp(x) = power × (1 + rest), where power is a power of two. The caller keeps it within float's range."""
     shifted = x.fma(1 / math.log(2), ROUNDER)
     whole = shifted - ROUNDER
     r = whole.fma(LN2_HIGH - math.log(2), whole.fma(-LN2_HIGH, x))
-    power = ((shifted.convert("bitcast", I32) + 127) << 23).convert("bitcast", F32)
-    return power, r * _polynomial(r, [1 / math.factorial(n) for n in range(1, 8)])
+    power = ((shifted.convert("bitcast", I32) + (127 - halved)) << 23).convert("bitcast", F32)
+    return power, r * polynomial(r, [1 / math.factorial(n) for n in range(1, 8)])
 
 
 def exp(x: Value) -> Value:
-    power, rest = _exp_parts(x)
+    power, rest = exp_parts(x.max(-EXP_RANGE).min(EXP_RANGE))
     return power.fma(rest, power)
 
 
@@ -44,8 +43,8 @@ def sigmoid(x: Value) -> Value:
 def tanh(x: Value) -> Value:
     """A ratio of polynomials, fitted to within 4e-7: half the work of going through exp."""
     x = x.max(-8).min(8)
-    above = _polynomial(x * x, [1, 0.134467946, 0.00357431246, 2.19391096e-05, 1.52924395e-08])
-    return x * above / _polynomial(x * x, [1, 0.467801239, 0.0261748005, 0.000341571718, 8.54768589e-07])
+    above = polynomial(x * x, [1, 0.134467946, 0.00357431246, 2.19391096e-05, 1.52924395e-08])
+    return x * above / polynomial(x * x, [1, 0.467801239, 0.0261748005, 0.000341571718, 8.54768589e-07])
 
 
 def _gated(x: Value, gate: Value) -> Value:
@@ -53,11 +52,15 @@ def _gated(x: Value, gate: Value) -> Value:
     return x.max(-EXP_RANGE) * gate
 
 
-def _gelu(x: Value) -> Value:
-    # Abramowitz and Stegun 7.1.26, halved: the normal tail to within 1e-7.
+def normal_tail(x: Value) -> Value:
+    """Beyond |x|, to within 1e-7: Abramowitz and Stegun 7.1.26, halved."""
     t = x.like(1) / abs(x).fma(0.3275911 / math.sqrt(2), 1)
     series = [term / 2 for term in (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)]
-    tail = t * _polynomial(t, series) * exp(x * x * -0.5)
+    return t * polynomial(t, series) * exp(x * x * -0.5)
+
+
+def _gelu(x: Value) -> Value:
+    tail = normal_tail(x)
     return _gated(x, (x < 0).select(tail, 1 - tail))
 
 
@@ -69,7 +72,7 @@ def _gelu_tanh(x: Value) -> Value:
 def _softplus(x: Value) -> Value:
     small = exp(abs(x) * -1)
     s = small / (small + 2)  # log(1 + small) = 2 atanh(s), and s is at most 1/3
-    return s.fma(_polynomial(s * s, [2 / n for n in range(1, 15, 2)]), x.max(0))
+    return s.fma(polynomial(s * s, [2 / n for n in range(1, 15, 2)]), x.max(0))
 
 
 def _mish(x: Value) -> Value:
@@ -79,7 +82,7 @@ def _mish(x: Value) -> Value:
 
 
 def _elu(x: Value, alpha: float) -> Value:
-    power, rest = _exp_parts(x)
+    power, rest = exp_parts(x.max(-EXP_RANGE).min(EXP_RANGE))
     return (x < 0).select(power.fma(rest, power - 1) * alpha, x)
 
 

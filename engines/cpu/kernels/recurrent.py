@@ -8,6 +8,7 @@ from sparsegate.engines.cpu.ir import F32, I32, POINTER, Index, Value, Variable,
 from sparsegate.engines.cpu.isa import Isa
 from sparsegate.engines.cpu.kernels import gate_products, gates
 from sparsegate.engines.cpu.kernels.gate_products import GateProducts
+from sparsegate.engines.cpu.kernels.linear import Place
 from sparsegate.engines.cpu.kernels.matrix import Step
 from sparsegate.engines.cpu.kernels.rows import LINE
 from sparsegate.engines.graph import Operation, Recurrent
@@ -53,11 +54,12 @@ def from_states(products: Products, step: Step) -> None:
         own.multiply(x, out, step.scratch, count, turn)
 
 
-def along_time(op: Recurrent, products: Products, step: Step) -> None:
-    """Run each sample's window from a zero state."""
+def along_time(op: Recurrent, products: Products, place: Place, step: Step) -> None:
+    """Run each sample's window from the first state."""
     room = step.samples * round_up(op.width, 2 * step.lanes) * 4
     ir.call("memset", POINTER, step.scratch, ir.constant(I32, 0), room * 2)
     hidden, cells = Variable(step.scratch), step.scratch.at(room)
+    _start(op, place, step.scratch, cells, step.samples, step.lanes)
     with ir.loop(step.stop - step.first) as count:
         row = step.stop - 1 - count if op.backwards else step.first + count
         states = hidden.value, cells, step.target.row(row), cells
@@ -67,21 +69,32 @@ def along_time(op: Recurrent, products: Products, step: Step) -> None:
         hidden.value = step.target.row(row)
 
 
-def in_flight(op: Recurrent, products: Products, state: Value, step: Step) -> None:
+def in_flight(op: Recurrent, products: Products, state: Value, place: Place, step: Step) -> None:
     """Advance every window that has begun by one step. Row `i` is the state of the one that began `i` ticks ago.
 
     That is the arithmetic of one whole window, but as a matrix product: the weights are read once, not once a row.
     """
     count, units, spaced = op.rows, op.width, round_up(op.width, 2 * step.lanes)
     hidden, cells, new_cells = (state.at((count + 1) * spaced * 4 * part) for part in range(3))
+    _start(op, place, hidden, cells, 1, step.lanes)
     # They all read the newest row of a ring, or else each its own row of another layer in flight.
     inputs = (step.source.row(count - 1), 0) if step.source.period else (step.source.row(0), op.source.width)
     states = hidden, cells, step.target.row(0), new_cells
     _advance(step.isa, op, products, inputs, states, (count, products.coarse_rows), 0, step.scratch)
-    # Every window grows a tick older. Row 0 stays zero, for the one that begins next.
+    # Every window grows a tick older. Row 0 stays, for the one that begins next.
     ir.copy(hidden.at(units * 4), step.target.row(0), count * units, step.lanes)
     if op.kind == "lstm":
         ir.copy(cells.at(spaced * 4), new_cells, count * spaced, step.lanes)
+
+
+def _start(op: Recurrent, place: Place, hidden: Value, cells: Value, sequences: Index, lanes: int) -> None:
+    """Write a learned first state over the zeros."""
+    if op.start is not None:
+        with ir.loop(sequences) as sequence:
+            for target, stride, start in zip(
+                (hidden, cells), (op.width, round_up(op.width, 2 * lanes)), op.start, strict=True
+            ):
+                ir.copy(target.at(sequence * stride * 4), place(start), op.width, lanes)
 
 
 def _advance(

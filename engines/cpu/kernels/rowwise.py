@@ -1,6 +1,5 @@
 """Steps that copy values, or compute each row from the same row of their sources."""
 
-import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -11,7 +10,6 @@ from sparsegate.engines.cpu.ir import F32, I64, Index, Value, Variable
 from sparsegate.engines.cpu.kernels import activations
 from sparsegate.engines.cpu.kernels.linear import Place
 from sparsegate.engines.cpu.kernels.matrix import Matrix, Step
-from sparsegate.engines.cpu.kernels.rows import LINE
 
 
 def gather(index: g.Indices, place: Place, step: Step) -> None:
@@ -45,23 +43,16 @@ def concat(step: Step) -> None:
             target = target.at(source.width * 4)
 
 
-def affine(op: g.Affine, place: Place, step: Step) -> None:
-    tables = [place(np.pad(x.ravel(), (0, LINE))) for x in (op.scale, op.shift)]
-    with ir.loop(step.stop, start=step.first) as row, ir.loop(step.samples * op.width * 4, op.width * 4) as start:
-        scales, shifts = (table.at(row * (op.width * 4 if len(op.scale) > 1 else 0)) for table in tables)
-        for index, x, valid in ir.vectors(step.source.row(row).at(start), op.width, step.lanes):
-            values = x.fma(scales.at(index * 4).load(x.type), shifts.at(index * 4).load(x.type))
-            step.target.row(row).at(start + index * 4).store_first(valid, values)
-
-
-def combine(op: g.Combine, step: Step) -> None:
-    join = {"add": operator.add, "multiply": operator.mul}[op.kind]
-    with ir.loop(step.stop, start=step.first) as row:
-        target, source, other = (matrix.row(row) for matrix in (step.target, step.source, step.sources[-1]))
-        for index, x, valid in ir.vectors(source, step.samples * op.width, step.lanes):
-            whole = isinstance(valid, int) and valid == x.lanes
-            y = other.at(index * 4).load(x.type) if whole else other.at(index * 4).load_first(valid, x.lanes)
-            target.at(index * 4).store_first(valid, join(x, y))
+def lookup(op: g.Lookup, place: Place, step: Step) -> Value:
+    """Gives nonzero if a value is not the number of a row. It then reads the first row."""
+    (count, size), table, missed = op.table.shape, place(op.table), Variable(0)
+    with ir.loop(step.stop, start=step.first) as row, ir.loop(step.samples * step.source.width * 4, 4) as offset:
+        number = step.source.row(row).at(offset).load(F32)
+        inside = (number >= 0) & (number < count)
+        missed.value |= (~inside).bits()
+        found = table.at(inside.select(number, 0).convert("fptosi", I64) * (size * 4))
+        ir.copy(step.target.row(row).at(offset * size), found, size, step.lanes)
+    return missed.value
 
 
 def activate(activation: g.Activation, size: int, step: Step) -> None:
