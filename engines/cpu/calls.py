@@ -46,9 +46,8 @@ class Calls:
         self._ranges = [self.hot.offset(ranges.packed(model.proven_range)) for model in models if model.proven_range]
 
         self.stream_reason = why_nothing_is_cached(models[0].ticks, options.window)
-        self._keeps_window = bool(self.stream_reason or self._ranges)
         self._shift = 4 if self._features_first else 4 * self._features  # the bytes by which a tick moves the sample
-        window_bytes = round_up(4 * self._inputs + self._window * self._shift, LINE) if self._keeps_window else 0
+        window_bytes = round_up(4 * self._inputs + self._window * self._shift, LINE)
         self._cache_start = Stream.size(len(models)) + window_bytes
         self.stream_bytes = self._cache_start + (0 if self.stream_reason else first.slide.memory_bytes)
         self.slot_bytes = Slot.size(len(models)) + max(tier.windows.memory_bytes for tier in self.tiers)
@@ -206,13 +205,12 @@ class Calls:
             return tier
 
         def answer(tier: Value, to: Value) -> Value:
-            status = Variable(DONE)
+            status, cached = Variable(DONE), tier.equals(0) & (tick >= stream["spoiled_until"])
             if not self.stream_reason:
-                with ir.when(tier.equals(0)):
-                    status.value = self.tiers[0].latest_answer(cache, to, tick < stream["spoiled_until"])
-            if self._keeps_window:
-                with ir.when(bool(self.stream_reason) or tier > 0):
-                    status.value = self._answer(model.start, slot.start, self._sample(stream), to, 1, tier)
+                with ir.when(cached):
+                    status.value = self.tiers[0].latest_answer(cache, to)
+            with ir.when(bool(self.stream_reason) or ~cached):
+                status.value = self._answer(model.start, slot.start, self._sample(stream), to, 1, tier)
             return status.value
 
         with _claimed(model) as slot:
@@ -227,8 +225,7 @@ class Calls:
                 stream.of_tier(tier).store(tick + self._window)
                 if tier == 0:  # No answer will read it from the cache, where it could overflow: the center stands in.
                     cached_row.value = model["weights"].at(bounds)
-        if self._keeps_window:
-            self._append(stream, row)
+        self._append(stream, row)
         if not self.stream_reason:
             cache = stream.start.at(self._cache_start)
             with ir.when(self.tiers[0].slide.function(model["weights"], cache, cached_row.value, tick).differs(0)):

@@ -91,7 +91,7 @@ class ModelCode:
 
     @cached_property
     def slide(self) -> Routine:
-        """(weights, memory, row, tick) -> whether a quantizer met a NaN.
+        """(weights, memory, row, tick) -> whether a quantizer met a NaN, or an index was out of range.
 
         It runs while the window fills too. What it makes of the missing rows has slid out by the first answer.
         """
@@ -104,10 +104,10 @@ class ModelCode:
 
         return self._routine(plan, ir.define(self.isa, slide, [POINTER] * 3 + [I64]))
 
-    def latest_answer(self, memory: Value, out: Value, spoiled: Value) -> Value:
+    def latest_answer(self, memory: Value, out: Value) -> Value:
         """Of a stream that `slide` has fed."""
         last = self.model.graph.operations[-1]
-        return self._answer(out, _matrix(self.model.ticks, last, memory, 1, 0), 1, spoiled)
+        return self._answer(out, _matrix(self.model.ticks, last, memory, 1, 0), 1, ir.constant(ir.I1, 0))
 
     def _answer(self, out: Value, result: Matrix, samples: Index, spoiled: Value) -> Value:
         failed, size = spoiled | not_finite(result.row(0), samples * result.width), result.width * 4
@@ -131,7 +131,7 @@ class ModelCode:
     def _steps(
         self, plan: Schedule, weights: Value, memory: Value, matrices: dict[g.Operation, Matrix], samples: Index
     ) -> Value:
-        """Gives nonzero if a quantizer met a NaN."""
+        """Gives nonzero if a quantizer met a NaN, or an index was out of range."""
         self._weights, met_nan = weights, Variable(0)
         for op in self.model.graph.operations[1:]:
             for rows in plan.computed(op):

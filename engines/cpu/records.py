@@ -48,5 +48,5 @@ class Stream(Record):
     """For each tier, it notes the first tick whose window holds no row beyond that tier's range."""
 
     POINTERS = ("model",)
-    # `spoiled_until` is the first tick whose outputs no longer depend on a NaN that a quantizer has made a number.
+    # `spoiled_until` is the first tick whose cache cannot hold what a quantizer made of a NaN, or a bad index.
     INTEGERS = "mapped_bytes", "tick", "spoiled_until", "shifts"

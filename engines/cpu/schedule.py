@@ -14,6 +14,7 @@ from sparsegate.engines.expression import Constant
 
 MOST_SAMPLES = 72
 TILE_BYTES = 384 << 10  # the samples that run together should leave room for weights in the L2 cache
+ROW_BY_ROW = g.Normalize | g.Lookup | g.Concat | g.Recurrent  # each row reads the same row of the sources
 
 
 @dataclass(frozen=True)
@@ -197,7 +198,7 @@ def _rows_read(step: g.Operation, source: g.Operation) -> g.Indices:
         reads = [read for read in step.expression.reads() if step.sources[read.source] is source]
         spans = [(read.index // source.width, read.moves(source.width)[0]) for read in reads]
         return np.stack([end(rows, 1) + end(moves) for rows, moves in spans for end in (np.min, np.max)], 1)
-    if isinstance(step, g.Normalize | g.Lookup | g.Concat | g.Recurrent):
+    if isinstance(step, ROW_BY_ROW):
         return np.arange(step.rows, dtype=np.int64)[:, None]
     raise unknown(step)
 

@@ -1,7 +1,7 @@
 """Run a whole `Graph` in torch. The target supplies the products, a chain of linear layers at a time."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,11 +12,27 @@ from torch.nn import functional
 from sparsegate.engines import graph as g
 from sparsegate.engines.cuda.batches import graph_sizes
 from sparsegate.engines.engine import Options
-from sparsegate.engines.gpu.operations import check_known
+from sparsegate.engines.expression import Apply, Constant, Read
+from sparsegate.engines.gpu.operations import ACTIVATIONS, check_known
 from sparsegate.engines.torch_chain import TorchActivation
 
 MOST_VALUES = 1 << 27  # in one tensor of a batch. A window's patches can be thousands of times its features
 PADDED_WIDTH = 128  # the most that a target pads a narrow layer to
+
+# The other functions of an expression have torch's names.
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "equal": torch.eq,
+    "rint": torch.round,
+    "fma": lambda x, factor, addend: torch.addcmul(addend, x, factor),
+    "where": lambda condition, if_true, if_false: torch.where(condition != 0, if_true, if_false),
+}
+REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.sum,
+    "dot": torch.sum,
+    "product": torch.prod,
+    "max": torch.amax,
+    "min": torch.amin,
+}
 
 Product = Callable[[Tensor], Tensor]  # contiguous float32 (rows, inputs) in, (rows, outputs) out
 
@@ -55,7 +71,7 @@ def chains_of(graph: g.Graph) -> list[Chain]:
 
 def batch_sizes(graph: g.Graph, options: Options) -> list[int]:
     """The sizes that were asked for, cut down to what a card's memory holds."""
-    sizes = [step.size for step in graph.operations]
+    sizes = [step.size * (step.terms if isinstance(step, g.Reduce) else 1) for step in graph.operations]
     for chain in chains_of(graph):
         sizes += [chain.rows * max(PADDED_WIDTH, layer.weight.shape[1]) for layer in chain.layers]
     return sorted({min(size, max(MOST_VALUES // max(sizes), 1)) for size in graph_sizes(options)})
@@ -96,12 +112,8 @@ class Interpreter(nn.Module):
                 return _gather(x, constants, 0.0)
             case g.Concat():
                 return torch.cat([x, *others], 2)
-            case g.Affine():
-                return torch.addcmul(constants[1], x, constants[0])
-            case g.Activate():
-                return TorchActivation(step.activation).forward(x)
-            case g.Combine():
-                return x + others[0] if step.kind == "add" else x * others[0]
+            case g.Map():
+                return _evaluate(step, [x, *others], iter(constants))
             case g.Normalize(kind="layer_norm"):
                 return functional.layer_norm(x.reshape(-1, step.group), (step.group,), eps=step.epsilon)
             case g.Normalize():
@@ -112,7 +124,8 @@ class Interpreter(nn.Module):
                 return patches.amax(1) if step.kind == "max" else patches.sum(1)
         product: Product = self.products[self._chains[step][0]]
         if isinstance(step, g.Recurrent):
-            return _recur(step, product, x.flip(1)).flip(1) if step.backwards else _recur(step, product, x)
+            states = _recur(step, product, x.flip(1) if step.backwards else x, constants[0])
+            return states.flip(1) if step.backwards else states
         assert isinstance(step, g.Dense)
         return product(_gather(x, constants, 0.0).reshape(-1, step.layer.weight.shape[1]).contiguous())
 
@@ -127,9 +140,12 @@ def _reads_in_place(step: g.Patches) -> bool:
 
 
 def _arrays(step: g.Operation) -> list[np.ndarray]:
-    """An affine's terms, or the places that a step reads in its flattened source, where one past the end is padding."""
-    if isinstance(step, g.Affine):
-        return [step.scale.astype(np.float32), step.shift.astype(np.float32)]
+    """A step's constants, or the places that it reads in its flattened source, where one past the end is padding."""
+    if isinstance(step, g.Map):
+        leaves = [node for node in step.expression.nodes() if isinstance(node, Read | Constant)]
+        return [leaf.values if isinstance(leaf, Constant) else _places(step, leaf) for leaf in leaves]
+    if isinstance(step, g.Recurrent):
+        return [np.zeros((2, step.width), np.float32) if step.start is None else step.start]
     if isinstance(step, g.Gather):
         return [np.where(step.index < 0, step.source.size, step.index).ravel()]
     if not isinstance(step, g.Patches) or _reads_in_place(step):
@@ -141,12 +157,38 @@ def _arrays(step: g.Operation) -> list[np.ndarray]:
     return [np.where(inside, places, source.size).ravel()]
 
 
+def _places(step: g.Map, read: Read) -> np.ndarray:
+    """None at all, if it reads the whole source in order."""
+    positions = read.positions
+    return positions[:0] if np.array_equal(positions.ravel(), range(step.sources[read.source].size)) else positions
+
+
+def _evaluate(step: g.Map, sources: list[Tensor], arrays: Iterator[Tensor]) -> Tensor:
+    def leaf(node: Read | Constant) -> Tensor:
+        array = next(arrays)
+        if isinstance(node, Constant):
+            return array
+        source = sources[node.source].flatten(1)
+        return (source.index_select(1, array.flatten()) if len(array) else source).reshape(
+            -1, *node.index.shape, len(node.offsets)
+        )
+
+    def combine(node: Apply, arguments: list[Tensor]) -> Tensor:
+        if node.function in ACTIVATIONS:
+            return TorchActivation(g.Activation(node.function, node.alpha)).forward(*arguments)
+        function: Callable[..., Tensor] = FUNCTIONS.get(node.function) or getattr(torch, node.function)
+        return function(*arguments).float()
+
+    values = step.expression.fold(leaf, combine)
+    return REDUCTIONS[step.kind](values, -1) if isinstance(step, g.Reduce) else values
+
+
 def _gather(x: Tensor, places: list[Tensor], fill: float) -> Tensor:
     return functional.pad(x.flatten(1), (0, 1), value=fill).index_select(1, places[0]) if places else x
 
 
-def _recur(step: g.Recurrent, product: Product, inputs: Tensor) -> Tensor:
-    hidden = cell = inputs.new_zeros(len(inputs), step.width)
+def _recur(step: g.Recurrent, product: Product, inputs: Tensor, start: Tensor) -> Tensor:
+    hidden, cell = start[:, None].repeat(1, len(inputs), 1)
     states = []
     for row in inputs.unbind(1):
         recurrent = product(hidden.contiguous())

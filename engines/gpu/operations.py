@@ -8,9 +8,9 @@ ACTIVATIONS = (
     "silu", "elu", "relu6", "softplus", "hardswish", "mish", "selu",
 )  # fmt: skip
 KINDS: dict[type[g.Operation], tuple[str, ...]] = {
-    **dict.fromkeys((g.Input, g.Gather, g.Concat, g.Affine), ("",)),
-    **dict.fromkeys((g.Activate, g.Dense), ACTIVATIONS),
-    g.Combine: ("add", "multiply"),
+    **dict.fromkeys((g.Input, g.Gather, g.Concat, g.Map), ("",)),
+    g.Dense: ACTIVATIONS,
+    g.Reduce: ("sum", "dot", "product", "max", "min"),
     g.Normalize: ("layer_norm", "softmax", "log_softmax"),
     g.Pool: ("max", "sum"),
     g.Recurrent: ("lstm", "gru"),

@@ -9,12 +9,15 @@ from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.graph import Graph, Operation
 from sparsegate.engines.lowering.convert import convert
 from sparsegate.engines.lowering.fuse import fuse
-from sparsegate.engines.lowering.merge import merge_loops
+from sparsegate.engines.lowering.merge import as_maps, merge_loops
 from sparsegate.engines.signature import read, signature_of
 
 
-def lower(model: Path, window: int = 1, features_first: bool = False) -> Graph:
-    """`window` says how many rows of time one sample holds, so that the graph's rows follow time."""
+def lower(model: Path, window: int = 1, features_first: bool = False, merged: bool = True) -> Graph:
+    """`window` says how many rows of time one sample holds, so that the graph's rows follow time.
+
+    Unless it is `merged`, each pointwise node stays a map of its own, and a grouped convolution a linear layer.
+    """
     proto = read(model)
     input_shape, outputs = signature_of(proto, model)
     if np.prod(input_shape) % window:
@@ -26,7 +29,8 @@ def lower(model: Path, window: int = 1, features_first: bool = False) -> Graph:
             raise Unsupported(f"node '{one.name}' computes something else at another batch size")
     if first[-1].width != outputs:
         raise Unsupported(f"node '{first[-1].name}' gives {first[-1].width} outputs, and the file declares {outputs}")
-    return Graph(input_shape, outputs, merge_loops(fuse(first)), features_first)
+    operations = as_maps(fuse(first))
+    return Graph(input_shape, outputs, merge_loops(operations) if merged else operations, features_first)
 
 
 def _same(one: object, other: object) -> bool:

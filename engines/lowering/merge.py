@@ -1,6 +1,7 @@
 """Merge each pointwise operation into the one loop that reads it, so that its values never pass through memory."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -15,12 +16,13 @@ SHORTEST_RUN = 8  # a merge may not leave shorter vectors than this, or than the
 MOST_NODES = 64  # a longer expression runs out of registers
 
 
+def as_maps(operations: list[Operation]) -> list[Operation]:
+    """With the scales and activations that no layer absorbed as maps."""
+    return _replaced(operations, _as_map)
+
+
 def merge_loops(operations: list[Operation]) -> list[Operation]:
-    maps: dict[Operation, Operation] = {}
-    for operation in operations:
-        operation.sources = tuple(maps[source] for source in operation.sources)
-        maps[operation] = _as_map(operation)
-    operations = in_order(maps[operations[-1]])
+    operations = _replaced(operations, lambda op: without_zeros(op) if isinstance(op, Dense) else op)
     readers: dict[Operation, set[Operation]] = defaultdict(set)
     for operation in operations:
         for source in operation.sources:
@@ -38,9 +40,15 @@ def merge_loops(operations: list[Operation]) -> list[Operation]:
     return in_order(operations[-1])
 
 
+def _replaced(operations: list[Operation], rule: Callable[[Operation], Operation]) -> list[Operation]:
+    new: dict[Operation, Operation] = {}
+    for operation in operations:
+        operation.sources = tuple(new[source] for source in operation.sources)
+        new[operation] = rule(operation)
+    return in_order(new[operations[-1]])
+
+
 def _as_map(op: Operation) -> Operation:
-    if isinstance(op, Dense) and op.groups > 1:
-        return without_zeros(op)
     if not isinstance(op, Affine | Activate):
         return op
     x = Read.whole(0, op.rows, op.width)

@@ -234,7 +234,7 @@ def test_an_unknown_operation_is_an_error(monkeypatch, stage):
         pass
 
     if stage == "code generator":
-        monkeypatch.setattr(schedule, "ELEMENTWISE", schedule.ELEMENTWISE | Novel)
+        monkeypatch.setattr(schedule, "ROW_BY_ROW", schedule.ROW_BY_ROW | Novel)
     model = graph_of([passing(4)])
     model.operations.append(Novel("novelty", (model.operations[-1],), 1, 4))
     with pytest.raises(Unsupported, match="'novelty' is a Novel"):

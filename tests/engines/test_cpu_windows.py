@@ -214,9 +214,7 @@ def test_a_nan_that_a_quantizer_hid_is_never_served_from_the_cache(tmp_path):
             engine(x[number - 7][None])
         with pytest.raises(BadFeatures, match="overflow"):
             stream.push(rows[number])
-    with pytest.raises(BadFeatures, match="overflow"):  # the kernel reads each row on two ticks
-        stream.push(rows[18])
-    np.testing.assert_array_equal(pushed(stream, rows[19:]), engine(x[12:]))
+    np.testing.assert_array_equal(pushed(stream, rows[18:]), engine(x[11:]))
 
 
 def test_streams_and_threads_share_an_engine_without_meeting(tmp_path):

@@ -89,7 +89,7 @@ def test_other_shapes_fit_and_a_small_model_takes_one_block(tmp_path, name, widt
     [("A100", "pre", 512, 1024), ("A10", "post", 256, 512), ("L4", "none", 64, 128), ("H100", "post", 1000, 1000)],
 )
 def test_residuals_and_layer_norm_stay_in_registers(tmp_path, name, style, width, hidden):
-    graph = lower(write_residual(tmp_path / "model.onnx", style, 100, width, hidden))
+    graph = lower(write_residual(tmp_path / "model.onnx", style, 100, width, hidden), merged=False)
     compiled = compiler.fit(program_of(graph), CARDS[name])
     assert (compiled.plan.blocks == 1) == (width == 64)
     assert_all_blocks_fit_together(compiled, CARDS[name])

@@ -68,7 +68,7 @@ def test_every_activation_matches_the_reference(process, tmp_path, activation):
     ],
 )
 def test_residuals_and_layer_norm_match_the_reference(process, tmp_path, style, settings, spread, pack):
-    graph, x = lower(write_residual(tmp_path / "model.onnx", style, **settings)), features(3, 10)
+    graph, x = lower(write_residual(tmp_path / "model.onnx", style, **settings), merged=False), features(3, 10)
     outputs, launches = serve(process, tmp_path, program_of(graph), x, spread, pack)
     assert_matches(outputs, graph, x, rounding=1e-5)
     assert launches == 1
@@ -81,7 +81,7 @@ def write_skips(path, ends):
         x = writer.activate(writer.node("Gemm", vectors[-1], random.normal(0, 0.5, (5, 5)), transB=1), "tanh")
         vectors.append(writer.node("Add", x, vectors[ends[layer]]) if layer in ends else x)
     writer.node("LayerNormalization", vectors[-1], random.uniform(1, 2, 5), random.normal(0, 1, 5))
-    return lower(writer.save(path, [5], 5))
+    return lower(writer.save(path, [5], 5), merged=False)
 
 
 @slow

@@ -9,6 +9,7 @@ import onnx_windows
 import pytest
 import torch
 from gpu_chains import REFERENCE_WORKLOAD, assert_matches, chain, features, write_residual
+from onnx_tensors import random_tensor_model
 from tiered_models import torch_on_the_cpu
 
 from sparsegate.engines import reference
@@ -18,7 +19,7 @@ from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.gpu import interpreter, semi_structured, torch_sparse
 from sparsegate.engines.gpu.operations import ACTIVATIONS
 from sparsegate.engines.gpu.torch_sparse.module import CompressedLinear, TorchSparseEngine
-from sparsegate.engines.graph import Activation, Operation
+from sparsegate.engines.graph import Activation, Lookup, Operation
 from sparsegate.engines.lowering import lower
 from sparsegate.engines.torch_chain import TorchActivation, torch_chain
 
@@ -76,12 +77,19 @@ def test_the_kernels_run_a_whole_graph(process, tmp_path, style):
     assert_matches(outputs, graph, x, rounding=4e-3)
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_the_interpreter_matches_the_reference_on_random_graphs(tmp_path, seed):
-    model = onnx_windows.random_model(tmp_path / "model.onnx", seed)
+@pytest.mark.parametrize(
+    ("write", "seed"),
+    [(onnx_windows.random_model, seed) for seed in range(25)] + [(random_tensor_model, seed) for seed in range(10)],
+)
+def test_the_interpreter_matches_the_reference_on_random_graphs(tmp_path, write, seed):
+    model = write(tmp_path / "model.onnx", seed)
     layout = (model.options.window, model.options.features_first) if seed % 2 else ()
     graph = lower(tmp_path / "model.onnx", *layout)
     x = features(5, graph.operations[0].size).reshape(5, *graph.input_shape)
+    if any(isinstance(step, Lookup) for step in graph.operations):
+        with pytest.raises(Unsupported, match=r"\(lookup\) has no GPU code"):
+            interpreter.chains_of(graph)
+        return
     products = [torch_chain(found.layers) for found in interpreter.chains_of(graph)]
     assert_matches(interpreter.Interpreter(graph, products, "cpu")(torch.tensor(x)).numpy(), graph, x)
 

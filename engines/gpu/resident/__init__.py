@@ -28,7 +28,7 @@ def unavailable() -> str | None:
 def build(model: Path, folder: Path, options: Options) -> None:
     from sparsegate.engines.lowering import lower
 
-    gpu, graph = cuda.require("triton"), lower(model)
+    gpu, graph = cuda.require("triton"), lower(model, merged=False)
     program = program_of(graph)
     from sparsegate.engines.gpu.resident.compiler import fit
 

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+import numpy as np
+
 from sparsegate.engines import graph as g
 from sparsegate.engines.engine import Floats
 from sparsegate.engines.errors import Unsupported
-from sparsegate.engines.gpu.operations import check_known, refusal
+from sparsegate.engines.expression import Apply, Constant, Read
+from sparsegate.engines.gpu.operations import ACTIVATIONS, check_known, refusal
 
 SOFTMAXES = ("softmax", "log_softmax")
 
@@ -23,11 +26,12 @@ Program = Sequence[g.Linear | VectorStep]
 
 
 def program_of(graph: g.Graph) -> Program:
+    """Of a graph that was lowered without merging."""
     check_known(graph)
     skips = {
         step: next((source for source in step.sources if source is not before), before)
         for before, step in pairwise(graph.operations)
-        if isinstance(step, g.Combine) and step.kind == "add"
+        if _function(step, Read, Read) == "add"
     }
     program: list[g.Linear | VectorStep] = []
     kept = None
@@ -72,10 +76,20 @@ def _translated(step: g.Operation, is_last: bool) -> g.Linear | VectorStep | Non
     match step:
         case g.Dense() if step.time == step.across == g.Slide(1) and step.channels == step.source.width:
             return step.layer
-        case g.Affine():
-            return VectorStep("affine", vectors=(step.scale[0], step.shift[0]))
-        case g.Activate():
-            return VectorStep(step.activation.kind, step.activation.alpha)
+        case g.Map(expression=Apply(arguments=(_, Constant() as scale, Constant() as shift))) if (
+            _function(step, Read, Constant, Constant) == "fma"
+        ):
+            return VectorStep("affine", vectors=tuple(np.resize(term.values, step.width) for term in (scale, shift)))
+        case g.Map(expression=Apply() as root) if _function(step, Read) in ACTIVATIONS:
+            return VectorStep(root.function, root.alpha)
         case g.Normalize() if step.group == step.width and (is_last or step.kind not in SOFTMAXES):
             return VectorStep(step.kind, step.epsilon)
     return None
+
+
+def _function(step: g.Operation, *arguments: type) -> str | None:
+    """Its name, if the step is one function of arguments of these kinds, and reads its sources in their own order."""
+    if type(step) is not g.Map or not isinstance(root := step.expression, Apply):
+        return None
+    whole = all(np.array_equal(read.index.ravel(), range(step.sources[read.source].size)) for read in root.reads())
+    return root.function if whole and tuple(map(type, root.arguments)) == arguments else None

@@ -21,7 +21,7 @@ def build(model: Path, folder: Path, options: Options, reduced: bool = False) ->
     from sparsegate.engines.gpu.interpreter import batch_sizes, chains_of
     from sparsegate.engines.lowering import lower
 
-    graph = lower(model)
+    graph = lower(model, merged=False)
     chains = chains_of(graph)
     if not any(layer.is_int8 and layer.is_two_four for chain in chains for layer in chain.layers):
         raise Unsupported("no layer is both 2:4 and INT8, so cuSPARSELt has nothing to run")
@@ -46,4 +46,4 @@ def load(model: Path, folder: Path, options: Options) -> TieredEngine:
     from sparsegate.engines.gpu.semi_structured.network import Kernel
 
     kernels = {int(size): [Kernel(**fields) for fields in row] for size, row in details["kernels"].items()}
-    return SemiStructuredEngine(lower(model), kernels, options)
+    return SemiStructuredEngine(lower(model, merged=False), kernels, options)

@@ -19,7 +19,7 @@ def build(model: Path, folder: Path, options: Options) -> None:
     from sparsegate.engines.gpu.interpreter import chains_of
     from sparsegate.engines.lowering import lower
 
-    if not any(layer.is_two_four for chain in chains_of(lower(model)) for layer in chain.layers):
+    if not any(layer.is_two_four for chain in chains_of(lower(model, merged=False)) for layer in chain.layers):
         raise Unsupported("no layer is 2:4, so the module would hold no semi-structured tensor")
     stamp.write(folder, with_torch.require(), {})
 
@@ -30,4 +30,4 @@ def load(model: Path, folder: Path, options: Options) -> TieredEngine:
     stamp.read(folder, with_torch.require(), {})
     from sparsegate.engines.gpu.torch_sparse.module import TorchSparseEngine
 
-    return TorchSparseEngine(lower(model), options)
+    return TorchSparseEngine(lower(model, merged=False), options)
