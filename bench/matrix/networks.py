@@ -1,5 +1,7 @@
 """One untrained network for each family that is no plain MLP, at the size at which it is used."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor, nn
 
@@ -85,3 +87,31 @@ class Bilinear(nn.Module):
         x = self.along(self.across(x).transpose(1, 2)).relu()
         x = self.classes(x.transpose(1, 2)).transpose(1, 2)
         return self.last.forward(x * self.attention(x).softmax(2))[..., 0]
+
+
+class NormalisedBilinear(nn.Module):
+    """Tran and others' BiN, which standardises each window along both its axes, before their three-layer C(TABL)."""
+
+    def __init__(self, features: int, window: int) -> None:
+        super().__init__()
+        shapes = (features, 1), (1, window)
+        self.gains, self.shifts = (nn.ParameterList(torch.rand(shape) for shape in shapes) for _ in range(2))
+        self.blend = nn.Parameter(torch.full((3,), 0.5))
+        sizes = (features, window), (60, 10), (120, 5), (CLASSES, 1)
+        self.left = nn.ParameterList(torch.randn(to[0], at[0]) / at[0] ** 0.5 for at, to in pairwise(sizes))
+        self.right = nn.ParameterList(torch.randn(at[1], to[1]) / at[1] ** 0.5 for at, to in pairwise(sizes))
+        self.biases = nn.ParameterList(torch.randn(size) / 10 for size in sizes[1:])
+        self.attention = nn.Parameter(torch.randn(5, 5) / 5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        along_time, along_features = (
+            gain * (x - x.mean(axis, keepdim=True)) / (x.std(axis, keepdim=True) + 1e-4) + shift
+            for axis, gain, shift in zip((2, 1), self.gains, self.shifts, strict=True)
+        )
+        x = self.blend[0] * along_time + self.blend[1] * along_features
+        for layer in range(2):
+            x = (self.left[layer] @ x @ self.right[layer] + self.biases[layer]).relu()
+        x = self.left[2] @ x
+        x = self.blend[2] * x + (1 - self.blend[2]) * x * (x @ self.attention).softmax(2)
+        scores: Tensor = x @ self.right[2] + self.biases[2]
+        return scores[..., 0]

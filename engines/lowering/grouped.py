@@ -36,8 +36,10 @@ def without_zeros(op: Dense) -> Operation:
     total: Expression = Read.whole(0, op.rows, op.width)
     if layer.input_scale is not None and layer.weight_scale is not None:
         total *= by_output(np.float32(layer.input_scale) * layer.weight_scale)
-    result = apply(layer.activation.kind, total + by_output(layer.bias), alpha=layer.activation.alpha)
-    return Map(op.name, (sums,), op.rows, op.width, result)
+    total += by_output(layer.bias)
+    if layer.activation.kind != "identity":
+        total = apply(layer.activation.kind, total, alpha=layer.activation.alpha)
+    return Map(op.name, (sums,), op.rows, op.width, total)
 
 
 def _quantized(op: Dense) -> Map:
