@@ -66,7 +66,7 @@ DEFAULT: tuple[Case, ...] = (
     NetworkCase("gru", partial(networks.RecurrentNet, nn.GRU), 6, 60, int8=False),
     NetworkCase("transformer", networks.Transformer, 40, 32, int8=True),
     NetworkCase("bilinear", partial(networks.Bilinear, window=10), 40, 10, int8=False),
-    Network("bin", partial(networks.NormalisedBilinear, window=10), 40, 10, int8=False, features_first=True),
+    NetworkCase("bin", partial(networks.NormalisedBilinear, window=10), 40, 10, int8=False, features_first=True),
 )
 
 
