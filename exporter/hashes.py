@@ -5,7 +5,8 @@ import hashlib
 import torch
 from torch import nn
 
-from sparsegate.parity.data.market import Market, Rows
+from sparsegate.parity.data.arrays import Array
+from sparsegate.parity.data.market import StoredMarket
 
 HASHED_ROWS = 1 << 16
 
@@ -15,7 +16,7 @@ def weights_sha256(model: nn.Module) -> str:
     return hashlib.sha256(b"".join(sorted(hashlib.sha256(tensor.data).digest() for tensor in tensors))).hexdigest()
 
 
-def rows_sha256(market: Market, rows: Rows) -> str:
+def rows_sha256(market: StoredMarket, rows: Array) -> str:
     """Of the times, symbols, quotes and features."""
     found = hashlib.sha256(repr((market.symbols, market.feature_names)).encode())
     for column in (market.times, market.symbol, market.bid, market.ask, market.features):

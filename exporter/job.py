@@ -4,10 +4,11 @@ import hashlib
 import shutil
 import tempfile
 import weakref
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -25,9 +26,11 @@ from sparsegate.exporter.models.load import load_model
 from sparsegate.exporter.models.outputs import EXAMPLES, standardise
 from sparsegate.exporter.progress import Progress, silent
 from sparsegate.exporter.user_sources import Sources, sources
-from sparsegate.parity.data.market import Floats, Market, Rows, Samples
-from sparsegate.parity.data.read import read_market, samples_of
-from sparsegate.parity.data.splits import Split, complete_rows, split
+from sparsegate.parity.data.arrays import Range
+from sparsegate.parity.data.market import Floats, Market, Rows, Samples, StoredMarket
+from sparsegate.parity.data.read import open_market, samples_of
+from sparsegate.parity.data.sampling import in_memory
+from sparsegate.parity.data.splits import Split, StoredSplit, complete_rows, split
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.gate.ledger import Ledger
 from sparsegate.parity.gate.paths import run_batched
@@ -42,9 +45,11 @@ class Job:
     config: Config
     root: Path  # the config's folder
     dense: nn.Module
-    market: Market
+    stored: StoredMarket  # every row, for the gate
+    stored_split: StoredSplit
+    market: Market  # the same if they are few, and else a sample of them
+    split: Split
     checkpoint: Path | None = None
-    split: Split = field(init=False)
     rules: Rules = field(init=False)
     options: Options = field(init=False)
     notes: list[str] = field(init=False)
@@ -58,26 +63,43 @@ class Job:
             raise BadInput(f"{checkpoint}: no such checkpoint file")
         config = config or checkpoint.with_suffix(".toml")
         settings, root = read_config(config), config.parent
-        market = cache(lambda: read_market(settings.data, root, data))
-        dense = load_model(checkpoint, settings.model, root, lambda: _every_sample(settings, market()))
-        return cls(settings, root, dense, market(), checkpoint)
+        rows = cache(lambda: _read(settings, root, data))
+        dense = load_model(checkpoint, settings.model, root, lambda: _every_sample(settings, rows().market))
+        return cls(settings, root, dense, *rows(), checkpoint)
 
     @classmethod
     def of(cls, config: Config, root: Path, dense: nn.Module, data: DataFrame | Path | None) -> Self:
-        market = read_market(config.data, root, data)
-        examples = _every_sample(config, market).spread(EXAMPLES)
-        return cls(config, root, standardise(dense, config.model.input_shape, config.model.output, examples), market)
+        rows = _read(config, root, data)
+        examples = _every_sample(config, rows.market).spread(EXAMPLES)
+        return cls(config, root, standardise(dense, config.model.input_shape, config.model.output, examples), *rows)
 
     def __post_init__(self) -> None:
         config, data = self.config, self.config.data
-        preflight.check_simulated(config, self.market)
-        self.split = split(self.market, data.window, data.horizon, data.trained_until)
         self.rules = Rules(config.decision, config.costs, config.labels, config.gate, self.root, data.horizon)
         samples = _every_sample(config, self.market)
         sizes = tuple(sorted({*Options().batch_sizes, config.build.optimize_for.batch}))
         self.options = Options(sizes, data.window, samples.features_first)
         found = preflight.check(config, self.rules, self.run_dense, samples, self.split)
         self.notes, self.outputs, self.gives_probabilities = found.notes, found.outputs, found.gives_probabilities
+
+    def on(self, other: StoredSplit) -> Self:
+        """The same job with another split of the stored rows, and with a sample of that."""
+        if other is self.stored_split:
+            return self
+        job, data = copy(self), self.config.data
+        vars(job).pop("training_data", None)
+        job.stored_split, job.dense_onnx = other, self.dense_onnx
+        if self.stored is self.market:
+            job.split = Split(other.calibration[:], other.selection[:], other.gate[:], other.notes)
+        else:
+            job.market, job.split = in_memory(self.stored, other, data.window, data.horizon)
+            job._dense_outputs = {}
+        return job
+
+    @property
+    def unseen(self) -> bool:
+        """Whether the dense model is known not to have been trained on the held-out rows."""
+        return self.config.data.trained_until is not None
 
     @property
     def name(self) -> str:
@@ -89,11 +111,11 @@ class Job:
 
     @cached_property
     def data_sha256(self) -> str:
-        return rows_sha256(self.market, np.arange(len(self.market)))
+        return rows_sha256(self.stored, Range(len(self.stored)))
 
     @cached_property
     def ledger(self) -> Ledger:
-        return Ledger(self.root / LEDGER, weights_sha256(self.dense), self.market)
+        return Ledger(self.root / LEDGER, weights_sha256(self.dense), self.stored)
 
     @cached_property
     def code(self) -> Sources:
@@ -129,10 +151,7 @@ class Job:
         return samples_of(self.market, rows, self.config.data, self.config.model.input_shape)
 
     def run_dense(self, features: Floats) -> Floats:
-        """Always on the CPU, where fp32 means fp32."""
-        with torch.no_grad():
-            # A copy, because a `forward` may scale its input in place.
-            return np.asarray(self.dense(torch.tensor(features)))
+        return run_module(self.dense, features)
 
     def dense_outputs(self, rows: Rows, progress: Progress = silent) -> Floats:
         if (key := hashlib.sha256(np.ascontiguousarray(rows).data).digest()) not in self._dense_outputs:
@@ -141,5 +160,28 @@ class Job:
         return self._dense_outputs[key]
 
 
+def run_module(dense: nn.Module, features: Floats) -> Floats:
+    """Always on the CPU, where fp32 means fp32."""
+    with torch.no_grad():
+        # A copy, because a `forward` may scale its input in place.
+        return np.asarray(dense(torch.tensor(features)))
+
+
+class _Rows(NamedTuple):
+    stored: StoredMarket
+    stored_split: StoredSplit
+    market: Market
+    split: Split
+
+
+def _read(config: Config, root: Path, source: DataFrame | Path | None) -> _Rows:
+    data, stored = config.data, open_market(config.data, root, source)
+    preflight.check_simulated(config, stored)
+    parts = split(stored, data.window, data.horizon, data.trained_until)
+    market, sampled = in_memory(stored, parts, data.window, data.horizon)
+    whole = len(market) == len(stored)
+    return _Rows(market, sampled, market, sampled) if whole else _Rows(stored, parts, market, sampled)
+
+
 def _every_sample(config: Config, market: Market) -> Samples:
-    return samples_of(market, complete_rows(market, config.data.window), config.data, config.model.input_shape)
+    return samples_of(market, complete_rows(market, config.data.window)[:], config.data, config.model.input_shape)

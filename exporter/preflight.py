@@ -9,7 +9,7 @@ import numpy as np
 
 from sparsegate.exporter.config import Config
 from sparsegate.parity.data.look_ahead import refuse_leaks
-from sparsegate.parity.data.market import Floats, Market, Rows, Samples
+from sparsegate.parity.data.market import Floats, Market, Rows, Samples, StoredMarket
 from sparsegate.parity.data.splits import Split
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.gate.direction import check_direction
@@ -32,7 +32,7 @@ class Preflight:
     gives_probabilities: bool
 
 
-def check_simulated(config: Config, market: Market) -> None:
+def check_simulated(config: Config, market: StoredMarket) -> None:
     if market.simulated and config.model.class_ != DEMO_CLASS:
         raise BadInput(f"{market.source} is simulated, and only the demo's model is gated on simulated data")
 

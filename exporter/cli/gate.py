@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from sparsegate.exporter.cli.options import Checkpoint, ConfigFile, DataFile, TargetNames
+from sparsegate.exporter.cli.options import Checkpoint, ConfigFile, DataFile, RayAddress, TargetNames
 from sparsegate.exporter.cli.terminal import console, progress_bars, say
 
 SUMMARY = "summary.md"
@@ -20,6 +20,7 @@ def gate(
     junit: Annotated[Path | None, Option(help="Write JUnit XML here.")] = None,
     summary: Annotated[Path | None, Option(help="Write a Markdown summary here.")] = None,
     targets: TargetNames = None,
+    ray: RayAddress = None,
 ) -> None:
     """Judge a release or an ONNX file against the dense model. It never publishes."""
     with progress_bars() as progress:
@@ -37,7 +38,7 @@ def gate(
             outside_releases(path).parent.mkdir(parents=True, exist_ok=True)
             if path.is_file():  # an earlier pass must not outlive a run that stops early
                 path.write_text("")
-        verdict = regate.gate(Job.open(checkpoint, config, data), candidate, targets or (), progress)
+        verdict = regate.gate(Job.open(checkpoint, config, data), candidate, targets or (), progress, ray)
     show(verdict, console)
     if junit:
         write_junit(verdict, junit)

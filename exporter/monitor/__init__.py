@@ -41,7 +41,7 @@ def baselines(model: Path, samples: Samples, decide: Decide, probabilities: Prob
     The selection rows alone may be one quiet hour, beside which every morning would look like drift.
     """
     market = samples.market
-    rows = complete_rows(market, samples.window)
+    rows = complete_rows(market, samples.window)[:]
     samples = replace(samples, rows=rows[market.times[rows] <= market.time_range(samples.rows)[1]])
     return record(samples, Observer(Activations(model), decide, probabilities)).model_dump()
 

@@ -53,4 +53,4 @@ def read_log(manifest: Manifest, book: DataSettings, log: LiveLog) -> Market:
 def samples_for(manifest: Manifest, market: Market) -> Samples:
     """Every whole window, in the order that was gated."""
     window, features_first = manifest.options.window, manifest.options.features_first
-    return Samples(market, complete_rows(market, window), window, manifest.input_shape, features_first)
+    return Samples(market, complete_rows(market, window)[:], window, manifest.input_shape, features_first)

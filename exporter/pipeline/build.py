@@ -68,7 +68,7 @@ def build(
             compressor = Compressor(inputs, cache, progress)
             candidate = compressor.make(fixed) if fixed else search(job, compressor, tiering, chosen.names)
         if made_from := check_fits(candidate.model, job):
-            check_unseen(candidate.model, made_from, job.market.time_range(job.split.gate))
+            check_unseen(candidate.model, made_from, job.stored.time_range(job.stored_split.gate))
         progress("Measuring the proven range", 0)
         spec = _copied(tiering.spec(candidate), staged)
         shutil.copyfile(candidate.model.with_name(WEIGHTS), staged / WEIGHTS)
@@ -78,7 +78,7 @@ def build(
         notes += dense_on_ampere(candidate.model) if "tensorrt" in (*chosen.names, *chosen.skipped) else []
 
         gated_files = hash_files(staged)
-        gate = Gate(job, job.split, candidate, spec, progress)
+        gate = Gate(job, job.stored_split, candidate, spec, progress)
         gate.run(chosen, lambda target: load(target, spec, staged / target))
         finish_on_a_gpu = False
         if (goal := job.config.build.optimize_for.target) and goal not in chosen.names:

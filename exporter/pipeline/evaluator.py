@@ -1,4 +1,4 @@
-"""Run an engine and judge it, in the same way for the gate, `auto`, walk-forward folds and sweeps."""
+"""Run an engine and judge it, on rows in memory: for `auto`, sweeps, and the gate's stress."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -38,14 +38,7 @@ class Evaluator:
     audited: dict[str, Rows] = field(default_factory=dict)
     looks: int = 1
     trials: Sequence[Trial] = ()
-
-    def __post_init__(self) -> None:
-        job, unseen = self.job, self.job.config.data.trained_until is not None
-        dense = job.dense_outputs(self.rows, self.progress)
-        self._judge = Judge(
-            job.market, self.rows, dense, self.rules, looks=self.looks, trials=self.trials, unseen=unseen
-        )
-        self._last: tuple[Floats, Judgement] | None = None
+    _last: tuple[Floats, Judgement] | None = field(default=None, init=False)
 
     @cached_property
     def all_rows(self) -> Rows:
@@ -57,10 +50,7 @@ class Evaluator:
 
     def run(self, engine: Engine, rows: Rows, stage: str) -> Floats:
         """Through the engine's quickest path."""
-        stream, samples, on_progress = engine.stream(), self.job.samples(rows), partial(self.progress, stage)
-        if engine.options.window > 1 and stream.reason is None:
-            return run_streamed(stream, samples, on_progress)
-        return run_batched(engine, samples, min(BATCH, len(rows)), on_progress)
+        return quickest_path(engine)(self.job.samples(rows), partial(self.progress, stage))
 
     def judge(self, outputs: Floats) -> Judgement:
         # Most paths of one engine give the same bits.
@@ -86,6 +76,11 @@ class Evaluator:
             yield max(records, key=lambda record: (record.status == "fail", -record.agreement))
 
     @cached_property
+    def _judge(self) -> Judge:
+        job, dense = self.job, self.job.dense_outputs(self.rows, self.progress)
+        return Judge(job.market, self.rows, dense, self.rules, looks=self.looks, trials=self.trials, unseen=job.unseen)
+
+    @cached_property
     def _audits(self) -> dict[str, Audit]:
         job = self.job
         return {
@@ -93,6 +88,12 @@ class Evaluator:
             for name, rows in self.audited.items()
             if len(rows)
         }
+
+
+def quickest_path(engine: Engine) -> Run:
+    if engine.options.window > 1 and (stream := engine.stream()).reason is None:
+        return partial(run_streamed, stream)
+    return lambda samples, on_progress: run_batched(engine, samples, min(BATCH, len(samples)), on_progress)
 
 
 def paths_of(engine: Engine, sizes: Sequence[int]) -> dict[str, Run]:

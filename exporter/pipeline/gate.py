@@ -1,8 +1,9 @@
 """One look at the gate rows: every engine through every path, and the verdict."""
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +14,26 @@ from sparsegate.engines.engine import Engine
 from sparsegate.engines.errors import BadRelease, HostLacks
 from sparsegate.engines.release import probe
 from sparsegate.engines.spec import EngineSpec
+from sparsegate.exporter.chunked import EngineFiles
+from sparsegate.exporter.cluster import Cluster
 from sparsegate.exporter.job import Job
 from sparsegate.exporter.pipeline import provenance
 from sparsegate.exporter.pipeline.cache import digest
 from sparsegate.exporter.pipeline.candidate import UNCOMPRESSED, Candidate
-from sparsegate.exporter.pipeline.evaluator import Evaluator, paths_of, time_calls
+from sparsegate.exporter.pipeline.evaluator import Evaluator, time_calls
+from sparsegate.exporter.pipeline.runner import PathOutputs, Runner
 from sparsegate.exporter.pipeline.targets import Targets
-from sparsegate.exporter.pipeline.tiers import envelope_of, tier_records, to_replay, within
+from sparsegate.exporter.pipeline.tiers import envelope_of, nearest_ties_and_spread, tier_records
 from sparsegate.exporter.progress import Progress
 from sparsegate.exporter.user_sources import digests
-from sparsegate.parity.data.market import Floats, Rows
-from sparsegate.parity.data.splits import FEWEST_IN_A_PART, Split
+from sparsegate.parity.data.arrays import Array, Derived, chunks, computed, equal, total
+from sparsegate.parity.data.market import Floats
+from sparsegate.parity.data.splits import FEWEST_IN_A_PART, StoredSplit
 from sparsegate.parity.gate.audit import Audit
 from sparsegate.parity.gate.dense_run import broken
+from sparsegate.parity.gate.judge import Judge
 from sparsegate.parity.gate.ledger import Look
+from sparsegate.parity.gate.results import Judgement
 from sparsegate.parity.records import LatencyRecord, StressRecord
 from sparsegate.parity.verdict import PathResult, Verdict, conclude
 
@@ -38,24 +45,42 @@ MANY_HANDED_OVER = 0.01  # of the gate rows: beyond it they set the p99, and cou
 class Gate:
     """The look is entered in the ledger before any of its rows is seen."""
 
-    def __init__(self, job: Job, split: Split, candidate: Candidate, spec: EngineSpec, progress: Progress) -> None:
+    def __init__(
+        self,
+        job: Job,
+        split: StoredSplit,
+        candidate: Candidate,
+        spec: EngineSpec,
+        progress: Progress,
+        cluster: Cluster | None = None,
+    ) -> None:
         self.job, self.split, self.candidate, self.spec, self.progress = job, split, candidate, spec, progress
         self.look = look_at(job, candidate, split.gate)
-        held_out = job.market.time_range(np.concatenate([job.split.selection, split.gate]))
-        self.place = job.ledger.look(self.look, held_out)
+        selection, gate = job.stored.time_range(job.stored_split.selection), self.look.time_range
+        self.place = job.ledger.look(self.look, (min(selection[0], gate[0]), max(selection[1], gate[1])))
         parts = {"calibration rows": split.calibration, "selection rows": split.selection}
         audited = parts if len(split.selection) else {"earlier rows": split.calibration}
-        self.evaluator = Evaluator(job, split.gate, job.rules, progress, audited, self.place.number, self.place.trials)
+        self.runner = Runner(job, split.gate, progress, cluster)
+        self.audited = {name: Runner(job, rows, progress, cluster) for name, rows in audited.items() if len(rows)}
+        looks, dense = self.place.number, self.runner.dense_outputs
+        self.judge = Judge(
+            job.stored, split.gate, dense, job.rules, looks=looks, trials=self.place.trials, unseen=job.unseen
+        )
+        self.time_ranges = provenance.time_ranges(job.stored, split) | candidate.metadata.time_ranges
         self.proven = envelope_of(spec.tiers)
-        self.tiers = tier_records(job, spec.tiers, self.evaluator.all_rows, split.gate)
+        # The stress is drawn from the rows in memory.
+        sample = job.on(split)
+        earlier = {"earlier rows": np.r_[sample.split.calibration, sample.split.selection]}
+        self.evaluator = Evaluator(sample, sample.split.gate, job.rules, progress, earlier)
+        self.tiers = tier_records(sample, spec.tiers, self.evaluator.all_rows, sample.split.gate)
         count = PROBE_ROWS if job.options.window == 1 else WINDOW_PROBE_ROWS
-        self.probed = to_replay(job, split.gate, count)
-        self.probe_inputs = job.samples(split.gate)[self.probed]
-        self.time_ranges = provenance.time_ranges(job.market, split) | candidate.metadata.time_ranges
+        self.probed = nearest_ties_and_spread(computed(job.rules.margin, dense), count)
+        self.probe_inputs = self.runner.samples.load(self.probed)[:]
         self.paths, self.audits, self.stress = list[PathResult](), list[PathResult](), list[StressRecord]()
         self.latency, self.notes = list[LatencyRecord](), list[str]()
         self.engine_layers: dict[str, list[dict[str, Any]]] = {}
         self.replays: dict[str, dict[str, Floats]] = {}
+        self._last: tuple[Array, Judgement] | None = None
 
     def run(self, targets: Targets, load: Callable[[str], Engine]) -> None:
         """`load` opens a target's engine from its files."""
@@ -68,11 +93,17 @@ class Gate:
         job, metadata = self.job, self.candidate.metadata
         if metadata.recipe == UNCOMPRESSED:
             notes = [*notes, "This is the dense fp32 model itself: neither pruned nor quantized."]
-        if (share := 1 - self.tiers[0].gate_share) > MANY_HANDED_OVER:
+        if (share := self.dense_share) > MANY_HANDED_OVER:
             notes = [
                 *notes,
                 f"{share:.1%} of the gate rows lie beyond the proven range, where the dense tier answers at the dense "
                 "model's speed. Build on data that includes rows like them.",
+            ]
+        if job.market is not job.stored:
+            notes = [
+                *notes,
+                f"The gate and its audits ran every row. All else took a sample of {len(job.market):,} of the "
+                f"{len(job.stored):,}.",
             ]
         verdict = conclude(
             self.paths,
@@ -113,17 +144,25 @@ class Gate:
 
     def _run(self, target: str, load: Callable[[str], Engine], size: int) -> None:
         """An engine that raises fails the gate."""
-        evaluator, samples, path = self.evaluator, self.job.samples(self.split.gate), "load"
+        path = "load"
         try:
             with load(target) as engine:
-                gated = {}
-                for path, run in paths_of(engine, engine.path_sizes()).items():
-                    gated[path] = outputs = run(samples, partial(self.progress, f"Gating {target}, {path}"))
-                    self.paths.append(PathResult(target=target, path=path, judgement=evaluator.judge(outputs)))
+                files, gated = EngineFiles(self.spec, target, engine), dict[str, Array]()
+                paths = PathOutputs(self.runner, files, lambda: self.reach)
+                if paths.shares:
+                    paths.of(path := paths.leading)
+                for path in paths.names:
+                    gated[path] = outputs = paths.of(path)
+                    self.paths.append(PathResult(target=target, path=path, judgement=self._judged(outputs)))
+                if paths.shared:
+                    self.notes.append(
+                        f"On {target}, {paths.leading} ran every gate row, and stands for the paths that gave its bits "
+                        f"on {len(paths.compared):,} of them: {', '.join(paths.shared)}."
+                    )
                 path = "audit"
-                self.audits += [*evaluator.audit(engine), *self._audit_main_tier(target, outputs)]
+                self.audits += [*self._audit(files), *self._audit_main_tier(target, outputs)]
                 path = "stress"
-                self.stress += evaluator.stressed(engine, self.proven)
+                self.stress += self.evaluator.stressed(engine, self.proven)
                 path = "replay"
                 self._record(engine, gated[probe.SINGLE][self.probed])
                 self.latency += self._time(target, engine, size)
@@ -132,15 +171,42 @@ class Gate:
                 raise  # the host's fault, which says nothing about the engine
             self._fail(target, path, f"The engine raised {type(error).__name__}: {error}.")
 
-    def _audit_main_tier(self, target: str, outputs: Floats) -> list[PathResult]:
-        job, gate = self.job, self.split.gate
-        if not self.proven or 1 - self.tiers[0].gate_share <= MANY_HANDED_OVER:
+    @cached_property
+    def reach(self) -> Array:
+        """How far out each gate row lies. Above 1 it is beyond the proven range, if there is one."""
+        return self.runner.reach(self.proven or self.evaluator.stress.envelope)
+
+    @cached_property
+    def dense_share(self) -> float:
+        return float(total(Derived(lambda part: part > 1, self.reach))) / len(self.reach) if self.proven else 0.0
+
+    def _judged(self, outputs: Array) -> Judgement:
+        # Most paths of one engine give the same bits.
+        if self._last is None or not equal(outputs, self._last[0]):
+            self._last = outputs, self.judge.judge(outputs)
+        return self._last[1]
+
+    def _audit(self, files: EngineFiles) -> Iterator[PathResult]:
+        for name, runner in self.audited.items():
+            outputs = runner.run(files, f"Auditing {files.target} on the {name}")
+            yield PathResult(target=files.target, path=name, judgement=self._audits[name].judge(outputs))
+
+    @cached_property
+    def _audits(self) -> dict[str, Audit]:
+        job = self.job
+        return {name: Audit(job.stored, own.rows, own.dense_outputs, job.rules) for name, own in self.audited.items()}
+
+    def _audit_main_tier(self, target: str, outputs: Array) -> list[PathResult]:
+        if self.dense_share <= MANY_HANDED_OVER:
             return []
-        answered = np.isin(gate, within(job, self.proven, gate))
-        if answered.sum() < FEWEST_IN_A_PART:
+        rows, dense, outputs = (
+            computed(lambda part, reach: part[reach <= 1], values, self.reach)
+            for values in (self.split.gate, self.runner.dense_outputs, outputs)
+        )
+        if len(rows) < FEWEST_IN_A_PART:
             return []
-        audit = Audit(job.market, gate[answered], job.dense_outputs(gate)[answered], job.rules)
-        return [PathResult(target=target, path="gate rows of the main tier", judgement=audit.judge(outputs[answered]))]
+        judgement = Audit(self.job.stored, rows, dense, self.job.rules).judge(outputs)
+        return [PathResult(target=target, path="gate rows of the main tier", judgement=judgement)]
 
     def _record(self, engine: Engine, gated: Floats) -> None:
         target = engine.target
@@ -161,13 +227,15 @@ class Gate:
         return [LatencyRecord(name, batch, size, t.p50, t.p95, t.p99, baseline) for batch, t in timings.items()]
 
 
-def look_at(job: Job, candidate: Candidate, rows: Rows) -> Look:
+def look_at(job: Job, candidate: Candidate, rows: Array) -> Look:
     """The limits are left out: loosening one is named in the verdict, and shows nothing new of the rows."""
-    market, code = job.market, digests(job.code)
+    market, code, times = job.stored, digests(job.code), hashlib.sha256()
+    for chunk in chunks(len(rows)):
+        times.update(market.times[rows[chunk]].data)
     rule = job.config.decision.model_dump_json(exclude={"function"}, exclude_defaults=True), code.get("rule", "")
     return Look(
         onnx_sha256=candidate.sha256,
         time_range=market.time_range(rows),
         rule_sha256=digest(*rule, job.config.costs.model_dump_json(exclude_defaults=True)),
-        rows_sha256=digest(repr(market.symbols), market.times[rows].data, code.get("features", "")),
+        rows_sha256=digest(repr(market.symbols), times.digest(), code.get("features", "")),
     )

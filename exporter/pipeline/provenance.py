@@ -7,8 +7,8 @@ from importlib.metadata import PackageNotFoundError, version
 from llvmlite.binding import get_host_cpu_name
 
 from sparsegate.engines.cuda import gpu
-from sparsegate.parity.data.market import Market
-from sparsegate.parity.data.splits import Split, time_text
+from sparsegate.parity.data.market import StoredMarket
+from sparsegate.parity.data.splits import StoredSplit, time_text
 
 LIBRARIES = (
     *("sparsegate", "torch", "numpy", "numba", "llvmlite", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu"),
@@ -29,7 +29,6 @@ def hardware() -> dict[str, str]:
     return {"cpu": f"{platform.machine()} {get_host_cpu_name()}", "gpu": f"{card.name} {card.arch}" if card else "none"}
 
 
-def time_ranges(market: Market, split: Split) -> dict[str, tuple[str, str]]:
-    parts = {"calibration": split.calibration, "selection": split.selection, "gate": split.gate}
-    ranges = {name: market.time_range(rows) for name, rows in parts.items() if len(rows)}
+def time_ranges(market: StoredMarket, split: StoredSplit) -> dict[str, tuple[str, str]]:
+    ranges = {name: market.time_range(rows) for name, rows in split.parts.items() if len(rows)}
     return {name: (time_text(first), time_text(last)) for name, (first, last) in ranges.items()}

@@ -10,6 +10,7 @@ from sparsegate.engines.spec import EngineSpec
 from sparsegate.engines.tiers import DENSE, MAIN, ProvenRange, Tier
 from sparsegate.exporter.job import Job
 from sparsegate.exporter.pipeline.candidate import UNCOMPRESSED, Candidate
+from sparsegate.parity.data.arrays import Array, Derived, highest
 from sparsegate.parity.data.market import Rows
 from sparsegate.parity.data.splits import Split
 from sparsegate.parity.gate.envelope import Envelope
@@ -49,9 +50,12 @@ def envelope_of(tiers: tuple[Tier, ...]) -> Envelope | None:
 
 def to_replay(job: Job, rows: Rows, count: int) -> Rows:
     """Places among `rows` of samples to replay on another host: the nearest ties, and as many that are spread out."""
-    margin = job.rules.margin(job.dense_outputs(rows))
-    spread = np.linspace(0, len(rows) - 1, count // 2).astype(np.int64)
-    return np.union1d(np.argsort(margin, kind="stable")[: count // 2], spread)
+    return nearest_ties_and_spread(job.rules.margin(job.dense_outputs(rows)), count)
+
+
+def nearest_ties_and_spread(margin: Array, count: int) -> Rows:
+    spread = np.linspace(0, len(margin) - 1, count // 2).astype(np.int64)
+    return np.union1d(highest(Derived(np.negative, margin), count // 2), spread)
 
 
 def within(job: Job, proven: Envelope, rows: Rows) -> Rows:

@@ -2,26 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 
+from sparsegate.exporter.chunked import EngineFiles
 from sparsegate.exporter.job import Job
 from sparsegate.exporter.pipeline.cache import StageCache
 from sparsegate.exporter.pipeline.candidate import Variant
 from sparsegate.exporter.pipeline.compressor import Compressor, Inputs
-from sparsegate.exporter.pipeline.evaluator import Evaluator
 from sparsegate.exporter.pipeline.gate import look_at
+from sparsegate.exporter.pipeline.runner import Runner
 from sparsegate.exporter.pipeline.targets import trial_engine
 from sparsegate.exporter.pipeline.tiers import Tiering
 from sparsegate.exporter.progress import Progress
-from sparsegate.parity.data.splits import Split, rolling
+from sparsegate.parity.data.splits import StoredSplit, rolling
+from sparsegate.parity.gate.judge import Judge
 from sparsegate.parity.verdict import PathResult
 
 
-def folds_of(job: Job) -> list[Split]:
+def folds_of(job: Job) -> list[StoredSplit]:
     data, count = job.config.data, job.config.build.walk_forward
-    return rolling(job.market, data.window, data.horizon, data.trained_until, count) if count else []
+    return rolling(job.stored, data.window, data.horizon, data.trained_until, count) if count else []
 
 
 def walk_forward(
-    job: Job, folds: list[Split], variant: Variant, targets: Sequence[str], cache: StageCache, progress: Progress
+    job: Job, folds: list[StoredSplit], variant: Variant, targets: Sequence[str], cache: StageCache, progress: Progress
 ) -> Iterator[PathResult]:
     for number, fold in enumerate(folds, 1):
         name = f"fold {number} of {len(folds)}"
@@ -29,12 +31,14 @@ def walk_forward(
         def report(stage: str, done: float, name: str = name) -> None:
             progress(f"Walk-forward {name}, {stage}", done)
 
-        candidate = Compressor(Inputs.of(job, fold), cache, report).make(variant)
-        spec, look = Tiering(job, fold).spec(candidate), look_at(job, candidate, fold.gate)
+        own = job.on(fold)
+        candidate = Compressor(Inputs.of(own, own.split), cache, report).make(variant)
+        spec, look = Tiering(own, own.split).spec(candidate), look_at(job, candidate, fold.gate)
         job.ledger.look(look)  # a fold shows the gate's rows to one more file
-        evaluator = Evaluator(job, fold.gate, job.rules, report)
+        runner = Runner(job, fold.gate, report)
+        judge = Judge(job.stored, fold.gate, runner.dense_outputs, job.rules, unseen=job.unseen)
         for target in targets:
             with trial_engine(spec, target) as engine:
-                judgement = evaluator.judge(evaluator.run(engine, fold.gate, f"Judging {target}"))
+                judgement = judge.judge(runner.run(EngineFiles(spec, target, engine), f"Judging {target}"))
             job.ledger.add_trial(candidate.sha256, candidate.metadata.recipe, look.time_range, judgement)
             yield PathResult(target=target, path=name, judgement=judgement)

@@ -28,7 +28,7 @@ class Regime:
             return cls(rows, rows)
         times = market.times[rows]
         edge = np.quantile(times, 1 - HELD_OUT_SHARE, method="lower")
-        return cls(rows[times <= edge], purged(market, rows[times > edge], int(edge), purge))
+        return cls(rows[times <= edge], purged(market, rows[times > edge], int(edge), purge)[:])
 
 
 def apart(market: Market, found: dict[str, Rows], purge: int) -> dict[str, Regime]:

@@ -23,7 +23,7 @@ from sparsegate.exporter.sweep.runner import run_trials
 from sparsegate.exporter.sweep.settings import SweepSettings
 from sparsegate.exporter.sweep.study import Study
 from sparsegate.exporter.sweep.timing import time_points
-from sparsegate.exporter.sweep.user_modules import user_modules
+from sparsegate.exporter.user_modules import user_modules
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.report.tables import ZEROS
 from sparsegate.parity.rules import LabelSettings, Rules

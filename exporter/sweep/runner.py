@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from types import ModuleType
 
-from sparsegate.engines.errors import HostLacks
+from sparsegate.exporter.cluster import connected
 from sparsegate.exporter.pipeline.cache import StageCache, digest
 from sparsegate.exporter.progress import Progress, silent
 from sparsegate.exporter.sweep.study import Files, Study, SweepTrial
@@ -36,17 +36,35 @@ def run_trials(
     if address is None:
         outcomes = ((trial, trial.run(study)) for trial in missing)
     else:
-        try:
-            from sparsegate.exporter.sweep.cluster import run_on_cluster
-        except ModuleNotFoundError as error:
-            raise HostLacks(f"{error.name} is not installed. Install sparsegate with its 'ray' extra") from error
-
-        outcomes = run_on_cluster(missing, study, address, carry)
+        outcomes = _on_cluster(missing, study, address, carry)
     with closing(outcomes):
         for trial, files in outcomes:
             folders[trial] = cache.get(keys[trial], partial(_write, files))
             progress(stage, len(folders) / len(trials))
     return folders
+
+
+def _on_cluster(
+    trials: Sequence[SweepTrial], study: Study, address: str, carry: Sequence[ModuleType]
+) -> Generator[tuple[SweepTrial, Files], None, None]:
+    """Each trial with its files, as it finishes. A trial that fails does not stop the others, and is raised last."""
+    with connected(address, carry) as cluster:
+        start = cluster.starter(partial(_run, study), gpu=True)
+        running, failure = {start(trial): trial for trial in trials}, None
+        while running:
+            trial = running.pop(finished := cluster.first_finished(running))
+            try:
+                files = cluster.result(finished)
+            except Exception as error:
+                failure = error
+            else:
+                yield trial, files
+        if failure:
+            raise failure
+
+
+def _run(study: Study, trial: SweepTrial) -> Files:
+    return trial.run(study)
 
 
 def _write(files: Files, folder: Path) -> None:

@@ -11,7 +11,7 @@ from sparsegate.exporter.job import Job
 from sparsegate.exporter.pipeline.cache import code_digest, digest
 from sparsegate.exporter.pipeline.compressor import Inputs, own_code
 from sparsegate.exporter.sweep.regimes import Regime, apart, regimes
-from sparsegate.exporter.sweep.user_modules import user_modules
+from sparsegate.exporter.user_modules import user_modules
 from sparsegate.parity.data.market import Market, Rows
 from sparsegate.parity.trading.labels import Labels
 

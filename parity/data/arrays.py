@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 CHUNK_ROWS = 1 << 19
+CHUNK_VALUES = 1 << 25  # makes the chunks of wide rows shorter
 SPOOLED_BYTES = 1 << 21  # a smaller array never reaches the disk
 READ_BYTES, SKIPPED_BYTES = 1 << 23, 1 << 14  # one read covers at most the first, and no hole longer than the second
 
@@ -93,7 +94,7 @@ class DiskArray(LazyArray):
     def __setitem__(self, key: slice | Indices, values: NDArray[Any]) -> None:
         if isinstance(key, slice):
             return self._write(key.start, values)
-        for start, stop in pairwise([0, *(np.flatnonzero(np.diff(key) != 1) + 1).tolist(), len(key)]):
+        for start, stop in pairwise([*np.flatnonzero(np.diff(key, prepend=-2) != 1).tolist(), len(key)]):
             self._write(int(key[start]), values[start:stop])
         return None
 
@@ -115,11 +116,13 @@ class DiskArray(LazyArray):
 
     def _take(self, rows: Indices) -> NDArray[Any]:
         """`rows` are in order."""
-        found = np.empty((len(rows), *self._row_shape), self._dtype)
         if not len(rows):
-            return found
+            return self._read(0, 0)
+        if ((steps := np.diff(rows)) == 1).all():
+            return self._read(int(rows[0]), int(rows[-1]) + 1)
+        found = np.empty((len(rows), *self._row_shape), self._dtype)
         blocks = np.arange(rows[0], rows[-1] + 1, max(READ_BYTES // self._row_bytes, 1))
-        holes = np.flatnonzero(np.diff(rows) > SKIPPED_BYTES // self._row_bytes + 1) + 1
+        holes = np.flatnonzero(steps > SKIPPED_BYTES // self._row_bytes + 1) + 1
         for start, stop in pairwise([*np.union1d(holes, rows.searchsorted(blocks)).tolist(), len(rows)]):
             first, last = int(rows[start]), int(rows[stop - 1])
             self._read(first, last + 1).take(rows[start:stop] - first, 0, found[start:stop], "clip")
@@ -132,6 +135,8 @@ class DiskArray(LazyArray):
         return found
 
     def _write(self, start: int, values: NDArray[Any]) -> None:
+        if values.shape[1:] != self._row_shape:
+            raise ValueError(f"rows of shape {values.shape[1:]} follow rows of shape {self._row_shape}")
         try:
             if (start + len(values)) * self._row_bytes > SPOOLED_BYTES:
                 self._file.rollover()
@@ -141,6 +146,11 @@ class DiskArray(LazyArray):
         except OSError as error:
             advice = "Long data is kept there while it is judged: set TMPDIR to a folder with room for it"
             raise OSError(error.errno, f"{error.strerror} in {tempfile.gettempdir()}. {advice}") from error
+
+
+def chunk_rows(width: int = 1) -> int:
+    """The most rows in a chunk, where each has `width` values."""
+    return min(CHUNK_ROWS, max(CHUNK_VALUES // max(width, 1), 1))
 
 
 def chunks(count: int, size: int | None = None) -> Iterator[slice]:
@@ -168,7 +178,8 @@ def whole_runs(values: Array, size: int | None = None) -> Iterator[slice]:
 
 def allocate(rows: int, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> NDArray[Any] | DiskArray:
     """Every row must be written before it is read."""
-    return np.empty((rows, *row_shape), dtype) if rows <= CHUNK_ROWS else DiskArray(dtype, row_shape, rows)
+    fits = rows <= chunk_rows(prod(row_shape))
+    return np.empty((rows, *row_shape), dtype) if fits else DiskArray(dtype, row_shape, rows)
 
 
 def joined(parts: Iterable[NDArray[Any]]) -> Array:
@@ -177,7 +188,7 @@ def joined(parts: Iterable[NDArray[Any]]) -> Array:
     remaining, rows = iter(parts), 0
     for part in remaining:
         held.append(part)
-        if (rows := rows + len(part)) > CHUNK_ROWS:
+        if (rows := rows + len(part)) > chunk_rows(prod(part.shape[1:])):
             stored = DiskArray(part.dtype, part.shape[1:])
             while held:
                 stored.append(held.pop(0))
@@ -196,6 +207,10 @@ def taken(values: Array, rows: Array) -> LazyArray:
     return Derived(values.__getitem__, rows)
 
 
+def sliced(values: Array, start: int, stop: int) -> LazyArray:
+    return Derived(lambda places: values[places + start], Range(stop - start))
+
+
 def thinned(values: Array, most: int) -> NDArray[Any]:
     """Evenly spaced rows."""
     return values[:: max(-(-len(values) // most), 1)]
@@ -209,6 +224,20 @@ def largest(values: Array) -> tuple[float, int]:
     """The largest value, and the first place that has it."""
     found = [(float((part := values[chunk]).max()), chunk.start + int(part.argmax())) for chunk in chunks(len(values))]
     return max(found, key=lambda pair: pair[0])
+
+
+def equal(first: Array, second: Array) -> bool:
+    return first.shape == second.shape and all(np.array_equal(first[part], second[part]) for part in chunks(len(first)))
+
+
+def highest(values: Array, count: int) -> Indices:
+    """The places of the largest values, the earlier of equal ones first."""
+    places, best = np.zeros(0, np.int64), values[:0]
+    for chunk in chunks(len(values)):
+        places, best = np.r_[places, np.arange(chunk.start, chunk.stop)], np.r_[best, values[chunk]]
+        order = np.argsort(-best, kind="stable")[:count]
+        places, best = places[order], best[order]
+    return places
 
 
 def extent(values: Array) -> tuple[int, int]:

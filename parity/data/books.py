@@ -1,13 +1,16 @@
 """Which rows make one book: those of a symbol at a venue, unless two instruments trade under it at once."""
 
+from collections import Counter
+from itertools import pairwise
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from sparsegate.parity.data.market import Rows
+from sparsegate.parity.data.arrays import Array, Derived, Indices, chunks, extent, run_edges, sliced
 from sparsegate.parity.data.quotes import Quotes
-from sparsegate.parity.data.time_spellings import DAY, NO_TIME
+from sparsegate.parity.data.sorting import Sorting
+from sparsegate.parity.data.time_spellings import DAY
 
 
 class Listing(NamedTuple):
@@ -18,20 +21,15 @@ class Listing(NamedTuple):
     instrument: str = ""
 
 
-def split_books(quotes: Quotes, order: Rows, listings: list[Listing]) -> dict[Listing, Rows]:
-    """The rows that have a time, in `order` within each book. The books are sorted by name."""
-    order = order[quotes.times[order] != NO_TIME]
-    books: dict[Listing, Rows] = {}
+def split_books(quotes: Array, listings: list[Listing], file_place: Array) -> dict[Listing, Array]:
+    """Each book's quotes, by their `file_place` and then as they were read. The books are sorted by name."""
     symbols = [Listing(listing.symbol or listing.instrument, listing.venue) for listing in listings]
-    for symbol, rows in _grouped(order, quotes.listing, symbols).items():
-        listing = quotes.listing[rows]
-        changes = np.count_nonzero(listing[1:] != listing[:-1])
-        # A continuous symbol rolls at most once a day.
-        if changes > 1 and changes > len(np.unique(listing)) + np.ptp(quotes.times[rows]) // DAY:
-            books |= _grouped(rows, quotes.listing, listings)
-        else:
-            books[symbol] = rows
-    return dict(sorted(books.items()))
+    books, listed = _grouped(quotes, symbols, file_place), Counter(symbols)
+    mixed = {symbol for symbol, own in books.items() if listed[symbol] > 1 and _trade_at_once(own)}
+    if not mixed:
+        return books
+    apart = [listing if symbol in mixed else symbol for listing, symbol in zip(listings, symbols, strict=True)]
+    return _grouped(quotes, apart, file_place)
 
 
 def book_names(books: list[Listing]) -> tuple[str, ...]:
@@ -40,12 +38,26 @@ def book_names(books: list[Listing]) -> tuple[str, ...]:
     return short if len(set(short)) == len(short) else tuple("@".join(filter(None, book)) for book in books)
 
 
-def _grouped(rows: Rows, listing: NDArray[np.int32], group_of: list[Listing]) -> dict[Listing, Rows]:
-    numbers = {group: number for number, group in enumerate(dict.fromkeys(group_of))}
-    if len(numbers) == 1:
-        parts = [rows]
-    else:
-        group = np.array([numbers[group] for group in group_of], np.int32)[listing[rows]]
-        ends = np.cumsum(np.bincount(group, minlength=len(numbers)))
-        parts = np.split(rows[np.argsort(group, kind="stable")], ends[:-1])
-    return {group: part for group, part in zip(numbers, parts, strict=False) if len(part)}
+def _trade_at_once(quotes: Array) -> bool:
+    """A continuous symbol rolls at most once a day."""
+    changes, seen = 0, set[int]()
+    for chunk in chunks(len(quotes)):
+        listing = quotes[chunk.start : chunk.stop + 1]["listing"]
+        changes += int(np.count_nonzero(listing[1:] != listing[:-1]))
+        seen.update(np.unique(listing).tolist())
+    first, last = extent(Derived(itemgetter("time"), quotes))
+    return changes > 1 and changes > len(seen) + (last - first) // DAY
+
+
+def _grouped(quotes: Array, book_of: list[Listing], file_place: Array) -> dict[Listing, Array]:
+    names = sorted(set(book_of))
+    numbers = {name: number for number, name in enumerate(names)}
+    number_of = np.array([numbers[book] for book in book_of], np.int64)
+
+    def books(part: Quotes) -> Indices:
+        return np.asarray(number_of[part["listing"]])
+
+    quotes = Sorting(Derived(lambda part, place: books(part) << 32 | place, quotes, file_place)).ordered(quotes)
+    edges = run_edges(Derived(books, quotes))
+    found = books(quotes[edges[:-1]])
+    return {names[book]: sliced(quotes, *ends) for book, ends in zip(found, pairwise(edges.tolist()), strict=True)}

@@ -1,7 +1,7 @@
 """Market data, on disk or in memory, and the model's inputs cut from it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,17 +37,21 @@ class StoredMarket:
     def __len__(self) -> int:
         return len(self.times)
 
+    @property
+    def columns(self) -> dict[str, Array]:
+        """The fields that have an entry for each row."""
+        return {name: values for name, values in vars(self).items() if isinstance(values, np.ndarray | LazyArray)}
+
     def time_range(self, rows: Array) -> tuple[int, int]:
         return extent(taken(self.times, rows))
 
     def load(self, rows: Rows | slice = slice(None)) -> "Market":
         """These rows in memory, which must be in order. A hole among them becomes a gap."""
-        every = {part.name: getattr(self, part.name) for part in fields(StoredMarket)}
-        loaded = {name: values[rows] for name, values in every.items() if isinstance(values, np.ndarray | LazyArray)}
+        loaded = {name: values[rows] for name, values in self.columns.items()}
         if not isinstance(rows, slice):
             starts = (np.diff(rows) != 1) | (np.diff(loaded["segment"]) != 0)
             loaded["segment"] = np.r_[0, starts.cumsum()][: len(rows)].astype(np.int32)
-        return Market(**every | loaded)
+        return Market(**vars(self) | loaded)
 
     def load_windows(self, rows: Rows, window: int) -> tuple["Market", Rows]:
         """Only the windows that end at `rows`, and the numbers that `rows` have there."""

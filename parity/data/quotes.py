@@ -1,18 +1,17 @@
 """The rows' times and quotes: their order, which of them count, and where the gaps are."""
 
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsegate.parity.data.market import Rows
+from sparsegate.parity.data.arrays import Array, DiskArray, chunks
 from sparsegate.parity.data.prices import Mask, Prices, find_leaps, stub_quotes
 from sparsegate.parity.data.settings import DataSettings
 from sparsegate.parity.data.splits import time_text
-from sparsegate.parity.data.time_spellings import NO_TIME
 from sparsegate.parity.errors import BadInput
 
 NORMALISED = (
@@ -20,6 +19,7 @@ NORMALISED = (
     "and ask. The features themselves may be normalised"
 )
 MOST_IRREGULAR = 0.5
+NEIGHBOURS = 4096  # rows on each side of a chunk, against which its prices are held too
 
 
 class State(IntEnum):
@@ -47,63 +47,66 @@ LEFT_OUT = {
 }
 
 
-@dataclass(frozen=True)
-class Quotes:
-    """One entry for each row as it was read."""
-
-    times: NDArray[np.int64]
-    bid: Prices
-    ask: Prices
-    state: NDArray[np.int8]
-    listing: NDArray[np.int32]  # the number of its symbol, venue and instrument
+# `row` counts the rows as they were read, and `listing` is the number of the symbol, venue and instrument.
+QUOTE = np.dtype(
+    [("time", "i8"), ("bid", "f8"), ("ask", "f8"), ("row", "i8"), ("listing", "i4"), ("state", "i1")], True
+)
+Quotes = NDArray[Any]
+Place = Callable[[int], str]  # where the user finds a row
 
 
-@dataclass(frozen=True)
 class Arrangement:
-    rows: Rows  # those that count, by book and then by time
-    segment: NDArray[np.int32]
-    left_out_before: Rows  # for each of `rows`, how many irregular rows precede it
-    counts: dict[str, int]
-    sizes: list[int]  # how many of `rows` each book has
+    """The rows that count, by book and then by time.
+
+    Rows with no price to trade at are left out, and a segment starts at each book, gap, halt and new instrument.
+    """
+
+    def __init__(self, books: list[Array], settings: DataSettings, name: str, place: Place) -> None:
+        _refuse_unreal_quotes(books, name, place)
+        self.quotes = {column: DiskArray(QUOTE[column]) for column in ("time", "bid", "ask", "row")}
+        self.segment, self.symbol = DiskArray(np.int32), DiskArray(np.int32)
+        self.left_out_before = DiskArray(np.int64)  # how many irregular rows precede each
+        self.counts, self.sizes = Counter[str](), list[int]()  # how many rows each book keeps
+        self._segments = self._left_out = self._symbols = 0
+        for book in books:
+            self.sizes.append(self._add(book, settings, place))
+            self._symbols += self.sizes[-1] > 0
+        if not self._symbols:
+            raise BadInput(f"{name}: too few rows. Each is crossed, one-sided, flagged as bad or within a trading halt")
+
+    def _add(self, book: Array, settings: DataSettings, place: Place) -> int:
+        size, last, interrupted = 0, book[:0], 0  # the last row kept, and the interruptions since
+        for quotes, state, own in _with_states(book):
+            leaps, state = _mark_impossible_prices(quotes, state, place)[own], state[own]
+            good = state == State.GOOD
+            kept = quotes[own] if good.all() else quotes[own][good]
+            interruptions = interrupted + np.cumsum(leaps | (state == State.HALTED) | (state == State.BAD_BOOK))
+            gap = _pauses(np.r_[last["time"], kept["time"]], settings)
+            gap |= np.diff(np.r_[last["listing"], kept["listing"]]) != 0
+            gap |= np.diff(np.r_[np.zeros(len(last), np.int64), interruptions[good]]) != 0
+            starts = np.r_[np.ones(1 - len(last), bool), gap][: len(kept)]
+            found = np.bincount(state[~good], minlength=len(State))
+            self.counts.update({words: int(found[kind]) for kind, words in LEFT_OUT.items()})
+            self.counts.update({"gaps": int(gap.sum()), "leaps back and forth taken as gaps": int(leaps.sum())})
+            for column, stored in self.quotes.items():
+                stored.append(kept[column])
+            self.segment.append(self._segments - 1 + starts.cumsum())
+            self.symbol.append(np.full(len(kept), self._symbols))
+            self.left_out_before.append(self._left_out + np.cumsum(~good)[good])
+            self._segments += int(starts.sum())
+            self._left_out += len(good) - len(kept)
+            interrupted = interruptions[-1] - interruptions[good].max(initial=0)
+            size, last = size + len(kept), kept[-1:] if len(kept) else last
+        return size
 
 
-def as_slice(rows: Rows) -> Rows | slice:
-    """Consecutive rows as a slice, which copies nothing."""
-    consecutive = len(rows) and rows[-1] - rows[0] == len(rows) - 1 and (rows[1:] > rows[:-1]).all()
-    return slice(rows[0], rows[-1] + 1) if consecutive else rows
-
-
-def arrange(
-    quotes: Quotes, books: list[Rows], settings: DataSettings, name: str, place: Callable[[int], str]
-) -> Arrangement:
-    """Leave out rows with no price to trade at, and start a segment at each book, gap, halt and new instrument."""
-    if not books:
-        raise BadInput(f"{name}: too few rows. It has none")
-    states = []
-    for rows in books:
-        own = as_slice(rows)
-        _refuse_backwards(quotes.times[own], rows, place)
-        states.append(_states(quotes.bid[own], quotes.ask[own], quotes.state[own].copy()))
-    _refuse_unreal_prices(quotes, books, states, name, place)
-    counts = Counter({"empty rows left out": int(np.count_nonzero(quotes.times == NO_TIME))})
-    starts = []
-    for rows, state in zip(books, states, strict=True):
-        leaps = _mark_impossible_prices(quotes, rows, state, place)
-        good = state == State.GOOD
-        kept = as_slice(rows[good])
-        interruptions = np.cumsum(leaps | (state == State.HALTED) | (state == State.BAD_BOOK), dtype=np.int32)
-        gap = _pauses(quotes.times[kept], settings) | (np.diff(interruptions[good]) != 0)
-        gap |= np.diff(quotes.listing[kept]) != 0
-        starts.append(np.r_[True, gap][: np.count_nonzero(good)])
-        found = np.bincount(state[~good], minlength=len(State))
-        counts.update({words: int(found[kind]) for kind, words in LEFT_OUT.items()})
-        counts.update({"gaps": int(gap.sum()), "leaps back and forth taken as gaps": int(leaps.sum())})
-    keep = np.concatenate(states) == State.GOOD
-    if not keep.any():
-        raise BadInput(f"{name}: too few rows. Each is crossed, one-sided, flagged as bad or within a trading halt")
-    segment = np.cumsum(np.concatenate(starts), dtype=np.int32) - np.int32(1)
-    left_out_before = np.cumsum(~keep, dtype=np.int64)[keep]
-    return Arrangement(np.concatenate(books)[keep], segment, left_out_before, counts, list(map(len, starts)))
+def _with_states(book: Array) -> Iterator[tuple[Quotes, NDArray[np.int8], slice]]:
+    """Each chunk of a book with its neighbours, their states, and where the chunk lies among them."""
+    for chunk in chunks(len(book)):
+        start = max(chunk.start - NEIGHBOURS, 0)
+        quotes = book[start : chunk.stop + NEIGHBOURS]
+        state = _states(quotes["bid"], quotes["ask"], quotes["state"].copy())
+        yield quotes, state, slice(chunk.start - start, chunk.stop - start)
 
 
 def _states(bid: Prices, ask: Prices, state: NDArray[np.int8]) -> NDArray[np.int8]:
@@ -129,11 +132,10 @@ def _trades_below_zero(bid: Prices, ask: Prices) -> bool:
     return len(prices) > 1 or bool((prices % 1).any())
 
 
-def _mark_impossible_prices(quotes: Quotes, rows: Rows, state: NDArray[np.int8], place: Callable[[int], str]) -> Mask:
+def _mark_impossible_prices(quotes: Quotes, state: NDArray[np.int8], place: Place) -> Mask:
     """Marks one book's stub quotes and stray prices in `state`. Returns the rows at which it leaps back and forth."""
     good = np.flatnonzero(state == State.GOOD)
-    own = as_slice(rows[good])
-    times, bid, ask = quotes.times[own], quotes.bid[own], quotes.ask[own]
+    rows, times, bid, ask = quotes["row"], quotes["time"][good], quotes["bid"][good], quotes["ask"][good]
     if (stub := stub_quotes(bid, ask)).any():
         state[good[stub]] = State.STUB
         good, times, bid, ask = good[~stub], times[~stub], bid[~stub], ask[~stub]
@@ -156,7 +158,8 @@ def _pauses(times: NDArray[np.int64], settings: DataSettings) -> Mask:
     return long & (spacing > settings.gap_spacings * float(np.median(spacing))) if long.any() else long
 
 
-def _refuse_backwards(times: NDArray[np.int64], rows: Rows, place: Callable[[int], str]) -> None:
+def _refuse_backwards(quotes: Quotes, place: Place) -> None:
+    times, rows = quotes["time"], quotes["row"]
     if (backwards := times[1:] < times[:-1]).any():
         at = int(backwards.argmax())
         raise BadInput(
@@ -166,21 +169,32 @@ def _refuse_backwards(times: NDArray[np.int64], rows: Rows, place: Callable[[int
         )
 
 
-def _refuse_unreal_prices(
-    quotes: Quotes, books: list[Rows], states: list[NDArray[np.int8]], name: str, place: Callable[[int], str]
-) -> None:
-    bid, ask, state = quotes.bid, quotes.ask, np.concatenate(states)
-    if (negative := float(np.mean((bid < 0) & (ask < 0)))) > 0.01:
+def _refuse_unreal_quotes(books: list[Array], name: str, place: Place) -> None:
+    rows, sums, first = sum(map(len, books)), defaultdict[str, float](float), dict[State, int]()
+    lows, highs = np.full(2, np.inf), np.full(2, -np.inf)
+    for quotes, state, own in (chunk for book in books for chunk in _with_states(book)):
+        _refuse_backwards(quotes, place)
+        bid, ask = quotes["bid"][own].copy(), quotes["ask"][own].copy()
+        summed = {"negative": (bid < 0) & (ask < 0), "no spread": bid >= ask, "crossed": bid > ask}
+        summed |= {"bids": ~np.isnan(bid), "sum": np.nan_to_num(bid), "squares": np.nan_to_num(bid) ** 2}
+        for kind in (State.CROSSED, State.ONE_SIDED):
+            summed[kind.name] = found = state[own] == kind
+            if found.any():
+                first.setdefault(kind, int(quotes["row"][own][found.argmax()]))
+        for key, values in summed.items():
+            sums[key] += float(values.sum())
+        lows, highs = np.minimum(lows, [bid.min(), ask.min()]), np.maximum(highs, [bid.max(), ask.max()])
+    if (negative := sums["negative"] / rows) > 0.01:
         # Sides that were scaled each on its own cross, or meet, on many rows.
-        no_spread = np.mean(bid >= ask) > 0.1 and (bid > ask).any()
-        if no_spread or (abs(np.nanmean(bid)) < 0.05 and abs(np.nanstd(bid) - 1) < 0.05):
+        no_spread, mean = sums["no spread"] / rows > 0.1 and sums["crossed"], sums["sum"] / sums["bids"]
+        if no_spread or (abs(mean) < 0.05 and abs(abs(sums["squares"] / sums["bids"] - mean**2) ** 0.5 - 1) < 0.05):
             raise BadInput(f"{name}: bid and ask are negative on {negative:.0%} of rows, as z-scores are. {NORMALISED}")
-    if all(side.min() == 0 and side.max() == 1 for side in (bid, ask)):
+    if (lows == 0).all() and (highs == 1).all():
         raise BadInput(f"{name}: bid and ask each run from exactly 0 to 1, as after min-max scaling. {NORMALISED}")
     for kind, problem, advice in (
         (State.CROSSED, "the bid is above the ask", "Are [data] bid and ask swapped, or the prices normalised?"),
         (State.ONE_SIDED, "the bid or the ask is missing or not positive", "Check [data] bid and ask."),
     ):
-        if (found := state == kind).mean() > MOST_IRREGULAR:
-            first = place(int(np.concatenate(books)[found.argmax()]))
-            raise BadInput(f"{name}: {problem} on {found.mean():.0%} of rows, first at {first}. {advice} {NORMALISED}")
+        if (share := sums[kind.name] / rows) > MOST_IRREGULAR:
+            where = place(first[kind])
+            raise BadInput(f"{name}: {problem} on {share:.0%} of rows, first at {where}. {advice} {NORMALISED}")

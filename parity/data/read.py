@@ -1,17 +1,17 @@
 """Read market data, and cut the model's inputs from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from sparsegate.parity.data.books import book_names
+from sparsegate.parity.data.budget import Budget
 from sparsegate.parity.data.columnar import FrameTable
 from sparsegate.parity.data.columns import folded, listed
 from sparsegate.parity.data.files import open_tables
 from sparsegate.parity.data.function import with_function
-from sparsegate.parity.data.market import SIMULATED, Market, Rows, Samples
+from sparsegate.parity.data.market import SIMULATED, Market, Rows, Samples, StoredMarket
 from sparsegate.parity.data.passes import JoinedTables
 from sparsegate.parity.data.settings import DataSettings
 from sparsegate.parity.data.shapes import features_come_first
@@ -19,20 +19,32 @@ from sparsegate.parity.data.source import Source
 from sparsegate.parity.data.table import Table
 from sparsegate.parity.errors import BadInput
 
+BudgetOf = Callable[[str, DataSettings, int], Budget]
+
 
 def read_market(settings: DataSettings, root: Path, source: Path | pd.DataFrame | None = None) -> Market:
-    """`source` takes the place of `settings.path`, which is relative to `root`."""
+    """All the rows in memory. `source` takes the place of `settings.path`, which is relative to `root`."""
+    return _read(settings, root, source, Budget.of_memory).load()
+
+
+def open_market(settings: DataSettings, root: Path, source: Path | pd.DataFrame | None = None) -> StoredMarket:
+    """The same rows, which are kept on disk."""
+    return _read(settings, root, source, Budget.of_disk)
+
+
+def _read(
+    settings: DataSettings,
+    root: Path,
+    source: Path | pd.DataFrame | None,
+    budget: BudgetOf,
+) -> StoredMarket:
     name, tables = _tables(settings, root, source)
     sources = [Source(table, settings) for table in tables]
     _refuse_other_columns(sources)
-    reading = JoinedTables(sources, settings, name)
-    quotes, kept = reading.quotes, reading.kept
-    rows, first = kept.rows, sources[0]
-    inputs, labels, recorded, with_empty_levels = reading.values(rows)
-    if recorded is not None:
-        # The user's own model saw the rows that were left out, so its output for a window across one is no check.
-        back = np.maximum(np.arange(len(rows)) - settings.window + 1, 0)
-        recorded[kept.left_out_before != kept.left_out_before[back]] = np.nan
+    first = sources[0]
+    reading = JoinedTables(sources, settings, name, budget(name, settings, len(first.inputs)))
+    kept = reading.kept
+    inputs, labels, recorded, with_empty_levels = reading.values()
     symbols, sizes = book_names(list(reading.sizes)), list(reading.sizes.values())
     notes = [*first.notes, *_zone_notes(sources, settings)]
     if len(symbols) > 1:
@@ -40,26 +52,26 @@ def read_market(settings: DataSettings, root: Path, source: Path | pd.DataFrame 
             f"{len(symbols)} symbols: {listed([f'{s} ({n:,} rows)' for s, n in zip(symbols, sizes, strict=True)])}."
         )
     counts = dict(reading.counts) | {"rows with empty levels": with_empty_levels}
-    market = Market(
+    market = StoredMarket(
         source=name,
-        times=quotes.times[rows],
-        bid=quotes.bid[rows],
-        ask=quotes.ask[rows],
+        times=kept.quotes["time"],
+        bid=kept.quotes["bid"],
+        ask=kept.quotes["ask"],
         features=inputs,
         feature_names=tuple(first.input_names),
         segment=kept.segment,
-        symbol=np.repeat(np.arange(len(sizes), dtype=np.int32), sizes),
+        symbol=kept.symbol,
         symbols=symbols,
         labels=labels,
         recorded=recorded,
         counts={kind: count for kind, count in counts.items() if count},
         simulated=settings.simulated or SIMULATED in symbols,
         notes=tuple(notes),
-        zone=reading.sources[-1].zone,
+        zone=reading.zone,
     )
     if not settings.function:
         return market
-    return with_function(market, inputs, first.time[-1], first.settings.timezone or "UTC", settings.function, root)
+    return with_function(market, first.time[-1], first.settings, root)
 
 
 def samples_of(market: Market, rows: Rows, settings: DataSettings, input_shape: Sequence[int]) -> Samples:
@@ -94,7 +106,7 @@ def _refuse_other_columns(sources: list[Source]) -> None:
 def _zone_notes(sources: list[Source], settings: DataSettings) -> list[str]:
     """A `trained_until` that is hours out would let training rows into the gate."""
     until = settings.trained_until
-    clocks = {source.clock: source.table.name for source in sources}
+    clocks = {clock: source.table.name for source in sources for clock in source.clocks}
     if "no zone" in clocks and (zoned := clocks.get("zoned")):
         raise BadInput(f"{clocks['no zone']}: its times have no zone, and those of {zoned} do. Set [data] timezone")
     if until and until.tzinfo is None and "zoned" in clocks:

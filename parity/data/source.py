@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,20 +12,22 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sparsegate.parity.data import roles
+from sparsegate.parity.data.arrays import chunk_rows
 from sparsegate.parity.data.books import Listing
+from sparsegate.parity.data.budget import Budget
 from sparsegate.parity.data.cells import numbers, plain, refuse_long_cells
 from sparsegate.parity.data.columns import find, folded, lookup, select
 from sparsegate.parity.data.levels import FIELDS, book_levels, level_columns
-from sparsegate.parity.data.market import Rows
-from sparsegate.parity.data.quotes import Quotes
+from sparsegate.parity.data.quotes import QUOTE, Quotes
 from sparsegate.parity.data.settings import DataSettings
-from sparsegate.parity.data.table import Batch, Table, reading
+from sparsegate.parity.data.table import Batch, LaterRows, Table, reading
 from sparsegate.parity.data.time_spellings import NO_TIME, Clock
 from sparsegate.parity.data.times import read_times
 from sparsegate.parity.data.vendors import row_states, vendor_of
 from sparsegate.parity.errors import BadInput
 
 MOST_LISTINGS = 100_000
+MOST_UNSETTLED_CHUNKS = 8
 
 
 class Source:
@@ -36,7 +38,9 @@ class Source:
         self.time = roles.time_columns(table, self.vendor, settings)
         self.bid, self.ask = roles.quote_columns(table, settings)
         self.listing = roles.listing_columns(table, self.vendor, settings)
-        self.clock: Clock = "utc"
+        marks = (*self.vendor.marks, self.vendor.sequence)
+        self._marks = {name: column for name in marks if name and (column := lookup(table, name))}
+        self.clocks = set[Clock]()
         self.zone = "UTC"
 
         taken = dict.fromkeys(self.time, "time") | {column: part for part, column in self.listing.items()}
@@ -58,38 +62,81 @@ class Source:
         priced = ("event_price", "price", *(("open", "high", "low", "close") if settings.price else ()))
         self._prices |= {column for column in table.columns if folded(column) in priced}
 
-    def quotes(self, listings: dict[Listing, int], on_rows: Callable[[int], None]) -> tuple[Quotes, Rows]:
-        """The rows as they stand, and the order to take them in. `listings` gains those first seen here."""
-        table, vendor = self.table, self.vendor
-        marks = {name: column for name in (*vendor.marks, vendor.sequence) if name and (column := lookup(table, name))}
-        times: dict[str, list[pa.Array]] = {column: [] for column in self.time}
-        values: dict[str, list[NDArray[Any]]] = {column: [] for column in (self.bid, self.ask, *marks.values())}
-        listing, rows = [np.zeros(0, np.int32)], 0
-        for batch in table.batches(list(dict.fromkeys([*times, *values, *self.listing.values()]))):
+    def quotes(self, listings: dict[Listing, int], on_rows: Callable[[int], None]) -> Iterator[Quotes]:
+        """A chunk at a time, each in the order to take its rows in. `listings` gains those first seen here."""
+        # Rows that are shuffled, or a halt, may reach across any cut.
+        whole = self.vendor.sequence or "event_type" in self.vendor.marks
+        held = Budget.of_memory(self.table.name, self.settings, 0)
+        before, waiting, due = list[_Parsed](), list[_Parsed](), 2 * chunk_rows()
+        for batch in self._parsed(listings, on_rows):
+            waiting.append(batch)
+            if whole:
+                held.add(len(batch.listing))
+            elif (rows := batch.start - waiting[0].start) >= due:
+                half, due = len(waiting) // 2, rows + chunk_rows()
+                try:
+                    quotes = self._quotes(waiting[:half], before)
+                except BadInput:  # later rows may settle a date's order, or the hour that autumn repeats
+                    if rows > MOST_UNSETTLED_CHUNKS * chunk_rows():
+                        raise
+                    continue
+                yield quotes
+                before, waiting, due = waiting[:half], waiting[half:], 2 * chunk_rows()
+        if waiting:
+            yield self._quotes(waiting, before)
+
+    def _parsed(self, listings: dict[Listing, int], on_rows: Callable[[int], None]) -> Iterator["_Parsed"]:
+        table, start = self.table, 0
+        numeric = self.bid, self.ask, *self._marks.values()
+        for batch in table.batches(list(dict.fromkeys([*self.time, *numeric, *self.listing.values()]))):
             count = len(batch[self.bid])
             on_rows(count)
             for column, cells in batch.items():
                 refuse_long_cells(cells, table, column)
-            for column, chunks in times.items():
-                chunks.append(plain(batch[column]))
-            for column, parts in values.items():
-                is_action = column == marks.get("action")
-                parts.append(_is_trade(batch[column]) if is_action else self._numbers(batch[column], column, rows))
+            values = {
+                column: _is_trade(batch[column])
+                if column == self._marks.get("action")
+                else self._numbers(batch[column], column, start)
+                for column in numeric
+            }
             with reading(f"{table.name}, column {list(self.listing.values())}", "symbols"):
-                listing.append(self._listings(batch, count, listings))
+                listing = self._listings(batch, count, listings)
             if len(listings) > MOST_LISTINGS:
                 raise BadInput(f"{table.name}: more symbols than the limit of {MOST_LISTINGS:,}. Check [data] symbol")
-            rows += count
-        read = read_times({column: _joined(chunks) for column, chunks in times.items()}, table, self.settings)
-        self.clock, self.zone = read.clock, read.zone
-        whole = {column: np.concatenate(parts or [np.zeros(0, bool)]) for column, parts in values.items()}
+            yield _Parsed(start, {column: plain(batch[column]) for column in self.time}, values, listing)
+            start += count
+
+    def _quotes(self, batches: list["_Parsed"], before: list["_Parsed"]) -> Quotes:
+        start, listing = batches[0].start, np.concatenate([batch.listing for batch in batches])
+        try:
+            times = self._times(batches)
+        except BadInput:
+            if not before:
+                raise
+            times = self._times(before + batches)[start - before[0].start :]
+        whole = {column: np.concatenate([batch.values[column] for batch in batches]) for column in batches[0].values}
         bid, ask = (whole[column].astype(np.float64, copy=False) for column in (self.bid, self.ask))
-        self._refuse(np.isinf(bid), self.bid, "the price is infinite")
-        self._refuse(np.isinf(ask), self.ask, "the price is infinite")
-        self._refuse((read.values == NO_TIME) & ~(np.isnan(bid) & np.isnan(ask)), self.time[0], "the time is missing")
-        state = row_states(table, {name: whole[column] for name, column in marks.items()}, rows)
-        order = np.lexsort((whole[marks[vendor.sequence]], read.values)) if vendor.sequence else np.arange(rows)
-        return Quotes(read.values, bid, ask, state, np.concatenate(listing)), order
+        for faulty, column, fault in (
+            (np.isinf(bid), self.bid, "the price is infinite"),
+            (np.isinf(ask), self.ask, "the price is infinite"),
+            ((times == NO_TIME) & ~(np.isnan(bid) & np.isnan(ask)), self.time[0], "the time is missing"),
+        ):
+            if faulty.any():
+                place = self.table.place(start + int(faulty.argmax()), column)
+                raise BadInput(f"{place}: {fault}. Mend or remove the row")
+        state = row_states(self.table, {name: whole[column] for name, column in self._marks.items()}, len(times))
+        quotes = np.empty(len(times), QUOTE)
+        quotes["time"], quotes["bid"], quotes["ask"], quotes["state"] = times, bid, ask, state
+        quotes["row"], quotes["listing"] = start + np.arange(len(times)), listing
+        return quotes[np.lexsort((whole[self._marks[self.vendor.sequence]], times))] if self.vendor.sequence else quotes
+
+    def _times(self, batches: list["_Parsed"]) -> NDArray[np.int64]:
+        columns = {column: pa.concat_arrays([batch.times[column] for batch in batches]) for column in self.time}
+        read = read_times(columns, LaterRows(self.table, batches[0].start), self.settings)
+        if not batches[0].start or (read.values != NO_TIME).any():
+            self.clocks.add(read.clock)
+            self.zone = read.zone
+        return read.values
 
     def blocks(self, columns: Sequence[str], dtype: type[np.floating[Any]]) -> Iterator[tuple[int, NDArray[Any]]]:
         """The first row's number and a (columns, rows) block, for each batch."""
@@ -134,9 +181,14 @@ class Source:
             found = re.findall(f"(?i)/(?:{'|'.join(roles.SYMBOL_NAMES)})=([^/]+)/", path)
         return _spelled_one_way(found[-1]) if found else ""
 
-    def _refuse(self, faulty: NDArray[np.bool_], column: str, fault: str) -> None:
-        if faulty.any():
-            raise BadInput(f"{self.table.place(int(faulty.argmax()), column)}: {fault}. Mend or remove the row")
+
+class _Parsed(NamedTuple):
+    """One batch, of which only the times are still cells."""
+
+    start: int
+    times: Batch
+    values: dict[str, NDArray[Any]]
+    listing: NDArray[np.int32]
 
 
 def numeric_columns(table: Table) -> list[str]:
@@ -154,10 +206,6 @@ def numeric_columns(table: Table) -> list[str]:
 
 def _is_trade(actions: pa.Array) -> NDArray[np.bool_]:
     return np.asarray(pc.match_substring(plain(actions).cast(pa.string()), "T", ignore_case=True).fill_null(False))
-
-
-def _joined(chunks: list[pa.Array]) -> pa.Array:
-    return pa.concat_arrays(chunks) if chunks else pa.array([], pa.int64())
 
 
 def _spelled_one_way(symbol: str) -> str:

@@ -46,6 +46,20 @@ class Table(ABC):
         return f"{self.name}, row {row:,} (counting from 0)" + (f", column '{column}'" if column else "")
 
 
+class LaterRows(Table):
+    """A table from one of its rows on, for messages about a chunk of it."""
+
+    def __init__(self, table: Table, first: int) -> None:
+        self._table, self._first = table, first
+        self.name, self.columns, self.decimal = table.name, table.columns, table.decimal
+
+    def batches(self, columns: Sequence[str]) -> Iterator[Batch]:
+        return self._table.batches(columns)
+
+    def place(self, row: int, column: str | None = None) -> str:
+        return self._table.place(self._first + row, column)
+
+
 @contextmanager
 def reading(name: str, kind: str) -> Iterator[None]:
     """Turn a library's complaint about a damaged file into one that names the file."""

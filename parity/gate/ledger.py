@@ -1,5 +1,6 @@
 """The record, across runs, of every candidate tried and every look at the gate's rows."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from sparsegate.parity.data.market import Market
+from sparsegate.parity.data.market import StoredMarket
 from sparsegate.parity.gate.ledger_file import LedgerFile
 from sparsegate.parity.gate.results import Judgement
 from sparsegate.parity.records import EarlierLook, Status, TimeRange, Trial
@@ -57,7 +58,7 @@ class Place:
 class Ledger:
     """One dense model's view of the ledger, on one market. With neither, every entry counts."""
 
-    def __init__(self, path: Path, model_sha256: str = "", market: Market | None = None) -> None:
+    def __init__(self, path: Path, model_sha256: str = "", market: StoredMarket | None = None) -> None:
         self._file, self._model, self._market = LedgerFile(path), model_sha256, market
         self.path = self._file.path
 
@@ -154,13 +155,13 @@ def _trials(entries: list[Entry], time_range: TimeRange) -> list[Trial]:
     return list(first.values())
 
 
-def _subject(model_sha256: str, market: Market) -> Subject:
+def _subject(model_sha256: str, market: StoredMarket) -> Subject:
     rows = np.linspace(0, len(market) - 1, RECORDED_MIDS * (len(market.symbols) == 1)).astype(np.int64)
     mids = zip(market.times[rows].tolist(), _mids(market, market.times[rows]).tolist(), strict=True)
     return Subject(model_sha256=model_sha256, symbols=market.symbols, mids=tuple(mids))
 
 
-def _shares(subject: Subject, market: Market) -> bool:
+def _shares(subject: Subject, market: StoredMarket) -> bool:
     """Whether the two may have an instrument in common."""
     if all(subject.symbols) and all(market.symbols):
         return not {name.upper() for name in subject.symbols}.isdisjoint(name.upper() for name in market.symbols)
@@ -171,8 +172,9 @@ def _shares(subject: Subject, market: Market) -> bool:
     return bool(np.isclose(_mids(market, np.array(times)), mids, rtol=SAME_PRICE).mean() >= 0.5)
 
 
-def _mids(market: Market, times: Any) -> Any:
-    rows = market.times.searchsorted(times, "right") - 1
+def _mids(market: StoredMarket, times: Any) -> Any:
+    every = range(len(market))
+    rows = np.array([bisect_right(every, time, key=lambda row: int(market.times[row])) - 1 for time in times], np.int64)
     return (market.bid[rows] + market.ask[rows]) / 2
 
 

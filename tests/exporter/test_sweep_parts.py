@@ -156,6 +156,5 @@ def test_only_unfinished_damaged_or_changed_trials_run_again(tmp_path):
 
 def test_without_ray_the_message_names_its_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    monkeypatch.delitem(sys.modules, "sparsegate.exporter.sweep.cluster", raising=False)
     with pytest.raises(HostLacks, match="'ray' extra"):
         run_trials([Square(1)], [], StageCache(tmp_path), "inputs", address="never reached")
