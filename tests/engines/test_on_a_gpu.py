@@ -11,7 +11,7 @@ from importlib.util import find_spec
 import numpy as np
 import onnx_chains
 import pytest
-from gpu_chains import REFERENCE_WORKLOAD, assert_matches, features
+from gpu_chains import REFERENCE_WORKLOAD, assert_matches, features, write_residual, write_window_model
 from tiered_models import TieredModel
 
 from sparsegate import engines
@@ -19,8 +19,8 @@ from sparsegate.engines import cuda, onnx_runtime
 from sparsegate.engines.cuda import card, stamp
 from sparsegate.engines.engine import Options
 from sparsegate.engines.errors import BadFeatures, HostLacks
+from sparsegate.engines.gpu.operations import ACTIVATIONS
 from sparsegate.engines.gpu.resident import mailbox, plan
-from sparsegate.engines.graph import POINTWISE
 from sparsegate.engines.lowering import lower
 from sparsegate.engines.targets import backend, build, load
 
@@ -38,16 +38,21 @@ AWKWARD = {"widths": [37, 300, 44, 521, 5], "two_four": True, "activation": "gel
 def built(tmp_path):
     opened = []
 
-    def make(target, settings):
+    def make(target, settings, **build_options):
+        """`settings` describe a chain, or else write a model to the path that they are given."""
         cuda.require()
         if target not in INSTALLED:
             pytest.skip("TensorRT is not installed, so the tensorrt target is untested")
         folder = tmp_path / str(len(opened))
         folder.mkdir()
-        model = onnx_chains.write_chain(folder.with_suffix(".onnx"), equalized=True, seed=len(opened), **settings)
-        backend(target).build(model, folder, OPTIONS)
+        model = folder.with_suffix(".onnx")
+        if callable(settings):
+            settings(model)
+        else:
+            onnx_chains.write_chain(model, equalized=True, seed=len(opened), **settings)
+        backend(target).build(model, folder, OPTIONS, **build_options)
         opened.append(backend(target).load(model, folder, OPTIONS))
-        return opened[-1], lower(model).chain()
+        return opened[-1], lower(model) if callable(settings) else lower(model).chain()
 
     yield make
     for engine in opened:
@@ -70,7 +75,30 @@ def test_every_path_matches_the_reference(built, target, settings):
         engine(x)
 
 
-@pytest.mark.parametrize("activation", POINTWISE)
+@pytest.mark.parametrize(("style", "width"), [("pre", 20), ("pre", 512), ("post", 300), ("none", 512)])
+@pytest.mark.parametrize("target", ROUNDING)
+def test_residuals_and_layer_norm(built, target, style, width):
+    engine, graph = built(target, lambda path: write_residual(path, style, 10, width, 2 * width))
+    x = features(100_000, 10)
+    outputs = engine(x)
+    assert_matches(outputs[::100], graph, x[::100], ROUNDING[target])
+    assert target != "resident" or np.array_equal(engine(x[::-1])[::-1], outputs)
+
+
+@pytest.mark.parametrize("target", ["tensorrt", "semi-structured", "torch-sparse"])
+def test_a_convolution_and_a_recurrent_layer(built, target):
+    engine, graph = built(target, write_window_model)
+    x = features(70, graph.operations[0].size).reshape(70, *graph.input_shape)
+    assert_matches(engine(x), graph, x, ROUNDING[target])
+
+
+@pytest.mark.parametrize("target", ["tensorrt", "semi-structured"])
+def test_reduced_precision(built, target):
+    engine, layers = built(target, REFERENCE_WORKLOAD | {"int8": [0, 1, 1, 1]}, reduced=True)
+    assert_matches(engine(features(600, 100)), layers, features(600, 100), 1e-2)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("target", ["resident", "semi-structured"])
 def test_every_activation(built, target, activation):
     engine, layers = built(target, SMALL | {"activation": activation})
@@ -166,7 +194,7 @@ def test_device_tensors_and_the_torch_module(built):
     (graphs, _), (eager, _) = built("semi-structured", WIDE), built("torch-sparse", WIDE)
     assert np.array_equal(graphs.on_device(on_gpu).cpu(), graphs(x))
     assert np.array_equal(eager.module(on_gpu).cpu(), eager(x))
-    assert isinstance(eager.module.first_tier[3].weight, torch.sparse.SparseSemiStructuredTensor)
+    assert isinstance(eager.module.first_tier.products[0][3].weight, torch.sparse.SparseSemiStructuredTensor)
     assert not any("failed" in run.kernel or "other answers" in run.kernel for run in graphs.layers())
     on_gpu[69, 3] = torch.nan
     for call in (graphs.on_device, eager.module):

@@ -8,7 +8,7 @@ import onnx_chains
 import onnx_windows
 import pytest
 import torch
-from gpu_chains import REFERENCE_WORKLOAD, assert_matches, chain, features, write_residual
+from gpu_chains import REFERENCE_WORKLOAD, assert_matches, chain, features, write_residual, write_window_model
 from onnx_tensors import random_tensor_model
 from tiered_models import torch_on_the_cpu
 
@@ -66,14 +66,10 @@ def test_every_kind_of_kernel_matches_the_reference(process, tmp_path, widths, s
 @pytest.mark.parametrize("style", ["pre", "post", "window"])
 def test_the_kernels_run_a_whole_graph(process, tmp_path, style):
     path = tmp_path / "model.onnx"
-    if style == "window":
-        model = onnx_windows.WindowModel(0, 4, 4)
-        model.conv(8, int8=True, kernel=(2, 1))
-        model.recurrent("GRU", 5, "forward")
-        model.head(path, "last")
-    graph = lower(path if style == "window" else write_residual(path, style))
+    graph = lower(write_window_model(path) if style == "window" else write_residual(path, style))
     x = features(9, graph.operations[0].size).reshape(9, *graph.input_shape)
-    outputs, _ = process.submit(interpreted.semi_structured, path, None, network.TILINGS[0], x).result()
+    outputs, runs = process.submit(interpreted.semi_structured, path, None, network.TILINGS[0], x).result()
+    assert "yes" in [run.sparse for run in runs]
     assert_matches(outputs, graph, x, rounding=4e-3)
 
 

@@ -1,6 +1,7 @@
 """Which 2:4 layers can run sparse on Ampere, read from exported files."""
 
 from collections import Counter
+from pathlib import Path
 
 import onnx_chains
 import pytest
@@ -44,6 +45,13 @@ def test_the_table_of_families(tmp_path, name):
     export_onnx(compressed.model, data.spread(64).numpy(), tmp_path / "model.onnx")
     found = Counter(obstacles(tmp_path / "model.onnx").values())
     assert found == TABLE[name]
+
+
+def test_the_manual_has_the_same_table():
+    rows = (Path(__file__).parents[2] / "docs/gpu.md").read_text().splitlines()
+    for name, counts in TABLE.items():
+        (row,) = [row for row in rows if row.startswith("|") and f"`{name.removesuffix('_score')}`" in row]
+        assert f"| {counts.get(SPARSE, 0)} of {sum(counts.values())} |" in row
 
 
 def test_the_layer_after_a_two_four_one_is_quantized_where_that_costs_little():

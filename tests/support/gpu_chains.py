@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx_chains
+from onnx_windows import WindowModel
 
 from sparsegate.engines import reference
 from sparsegate.engines.graph import Graph
@@ -37,6 +38,20 @@ def write_residual(path, style, inputs=10, width=20, hidden=28, blocks=2, int8=T
         x = norm(x) if style == "post" else writer.activate(x, "tanh") if style == "none" else x
     writer.activate(linear(x, width, 3, False), "softmax")
     return writer.save(path, [inputs], 3)
+
+
+def write_window_model(path):
+    """A float convolution, a 2:4 INT8 one, a GRU and a head."""
+
+    class Sparse(WindowModel):
+        def quantized_weight(self, weight):
+            return super().quantized_weight(weight * np.resize([1, 0, 0, 1], weight.shape[1])[:, None, None])
+
+    model = Sparse(0, 4, 4)
+    model.conv(8, kernel=(1, 1))
+    model.conv(8, int8=True, kernel=(2, 1))
+    model.recurrent("GRU", 5, "forward")
+    return model.head(path, "last")
 
 
 def features(rows, width, seed=0):
