@@ -97,13 +97,19 @@ class Interpreter(nn.Module):
         if self._graph.features_first:
             features = features.reshape(batch, first.width, first.rows).mT
         values = {first: features.reshape(batch, first.rows, first.width)}
+        looked_up = []
         for step in self._steps:
             last = self._chains[step][1].steps[-1] if step in self._chains else step
             result = self._apply(step, *(values[source] for source in step.sources))
             values[last] = result.reshape(batch, last.rows, last.width)
+            if isinstance(step, g.Lookup):
+                looked_up.append(result.reshape(batch, step.size))
             for source in {source for source in step.sources if self._last_reader[source] is step}:
                 del values[source]
-        return values[self._graph.operations[-1]][:, 0]
+        outputs = values[self._graph.operations[-1]][:, 0]
+        for found in looked_up:  # a row that the table lacks is NaN, which a quantizer would hide
+            outputs = outputs + (0 * found).sum(1, keepdim=True)
+        return outputs
 
     def _apply(self, step: g.Operation, x: Tensor, *others: Tensor) -> Tensor:
         constants = self._constants[step]
@@ -114,6 +120,9 @@ class Interpreter(nn.Module):
                 return torch.cat([x, *others], 2)
             case g.Map():
                 return _evaluate(step, [x, *others], iter(constants))
+            case g.Lookup():
+                rows = torch.where((x >= 0) & (x < len(step.table)), x, len(step.table))
+                return constants[0].index_select(0, rows.long().flatten())
             case g.Normalize(kind="layer_norm"):
                 return functional.layer_norm(x.reshape(-1, step.group), (step.group,), eps=step.epsilon)
             case g.Normalize():
@@ -144,6 +153,8 @@ def _arrays(step: g.Operation) -> list[np.ndarray]:
     if isinstance(step, g.Map):
         leaves = [node for node in step.expression.nodes() if isinstance(node, Read | Constant)]
         return [leaf.values if isinstance(leaf, Constant) else _places(step, leaf) for leaf in leaves]
+    if isinstance(step, g.Lookup):
+        return [np.concatenate([step.table, np.full_like(step.table[:1], np.nan)])]
     if isinstance(step, g.Recurrent):
         return [np.zeros((2, step.width), np.float32) if step.start is None else step.start]
     if isinstance(step, g.Gather):

@@ -8,7 +8,7 @@ ACTIVATIONS = (
     "silu", "elu", "relu6", "softplus", "hardswish", "mish", "selu",
 )  # fmt: skip
 KINDS: dict[type[g.Operation], tuple[str, ...]] = {
-    **dict.fromkeys((g.Input, g.Gather, g.Concat, g.Map), ("",)),
+    **dict.fromkeys((g.Input, g.Gather, g.Concat, g.Map, g.Lookup), ("",)),
     g.Dense: ACTIVATIONS,
     g.Reduce: ("sum", "dot", "product", "max", "min"),
     g.Normalize: ("layer_norm", "softmax", "log_softmax"),
@@ -28,5 +28,4 @@ def refusal(step: g.Operation, reason: str) -> Unsupported:
 
 
 def _kind(step: g.Operation) -> str:
-    holder = step.layer if isinstance(step, g.Dense) else step
-    return str(getattr(getattr(holder, "activation", holder), "kind", ""))
+    return step.layer.activation.kind if isinstance(step, g.Dense) else str(getattr(step, "kind", ""))

@@ -19,7 +19,7 @@ from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.gpu import interpreter, semi_structured, torch_sparse
 from sparsegate.engines.gpu.operations import ACTIVATIONS
 from sparsegate.engines.gpu.torch_sparse.module import CompressedLinear, TorchSparseEngine
-from sparsegate.engines.graph import Activation, Lookup, Operation
+from sparsegate.engines.graph import Activation, Dense, Graph, Input, Linear, Lookup, Operation, Slide
 from sparsegate.engines.lowering import lower
 from sparsegate.engines.torch_chain import TorchActivation, torch_chain
 
@@ -82,12 +82,17 @@ def test_the_interpreter_matches_the_reference_on_random_graphs(tmp_path, write,
     layout = (model.options.window, model.options.features_first) if seed % 2 else ()
     graph = lower(tmp_path / "model.onnx", *layout)
     x = features(5, graph.operations[0].size).reshape(5, *graph.input_shape)
-    if any(isinstance(step, Lookup) for step in graph.operations):
-        with pytest.raises(Unsupported, match=r"\(lookup\) has no GPU code"):
-            interpreter.chains_of(graph)
-        return
     products = [torch_chain(found.layers) for found in interpreter.chains_of(graph)]
     assert_matches(interpreter.Interpreter(graph, products, "cpu")(torch.tensor(x)).numpy(), graph, x)
+
+
+def test_a_row_that_a_table_lacks_spoils_its_sample_even_through_a_quantizer():
+    ids = Input("ids", (), 1, 1)
+    found = Lookup("table", (ids,), 1, 2, np.float32([[1, 2], [3, 4]]))
+    layer = Linear("head", np.ones((1, 2), np.float32), None, np.zeros(1, np.float32))
+    graph = Graph((1,), 1, [ids, found, Dense("head", (found,), 1, 1, Slide(1), Slide(1), 2, layer)])
+    run = interpreter.Interpreter(graph, [lambda x: x.nan_to_num().sum(1)], "cpu")
+    np.testing.assert_array_equal(run(torch.tensor([[1.0], [2], [0], [-1]])).ravel(), [7, np.nan, 3, np.nan])
 
 
 def test_torch_sparse_serves_residuals_and_layer_norm(monkeypatch, tmp_path):
