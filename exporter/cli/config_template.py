@@ -30,6 +30,7 @@ def write_config(checkpoint: Path, data: Path, config: Path) -> list[str]:
         *_model(model, shape, checkpoint, config.parent),
         *_data(market, one_row, _may_hide_order(model), _relative(data, config.parent)),
         *_rules(model),
+        *_costs(market),
     ]
     text = "\n".join(lines) + "\n"
     left = marked_keys(tomllib.loads(text))
@@ -73,8 +74,14 @@ def _data(market: DataSketch, one_row: bool, needs_layout: bool, path: str) -> I
     yield from _comment(market.summary)
     yield from _comment(f"Columns: {listed(market.columns, 30)}")
     yield from _key("path", path)
-    for key, what in (("time", "each row's time"), ("bid", "the best bid"), ("ask", "the best ask")):
+    quotes = {} if market.prices else {"bid": "the best bid", "ask": "the best ask"}
+    for key, what in ({"time": "each row's time"} | quotes).items():
         yield from _key(key, market.roles[key] or MARK, "" if market.roles[key] else f"The column of {what}.")
+    if market.prices:
+        about = f"The one price that a bar trades at, in place of bid and ask. Found: {listed(market.prices)}."
+        yield from _key("price", market.prices[0] if len(market.prices) == 1 else MARK, about)
+    elif not (market.roles["bid"] or market.roles["ask"]):
+        yield from _key("price", "close", "For bars, in place of bid and ask. It needs a fee.", optional=True)
     if symbol := market.roles["symbol"]:
         yield from _key("symbol", symbol)
     if market.problem:
@@ -133,7 +140,13 @@ def _rules(model: ModelSketch) -> Iterator[str]:
     yield from _key("outputs", "logits", about, optional=True)
     about = "In place of positions, for a score: go long above this, and short below its negative."
     yield from _key("entry", MARK if score else 0.5, about, optional=not score)
+
+
+def _costs(market: DataSketch) -> Iterator[str]:
     yield "\n[costs]"
+    if market.prices:
+        yield from _key("fee_bps", MARK, "Bars show no spread. Give half the usual one plus your fee, in basis points.")
+        return
     yield from _key("fee_bps", 0.5, "Each trade pays half the spread, and this fee in basis points.", optional=True)
 
 

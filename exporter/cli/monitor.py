@@ -20,6 +20,7 @@ def monitor(
     json: Annotated[bool, typer.Option("--json", help="Print the report as JSON, and nothing else.")] = False,
 ) -> None:
     """Hold new market data, or a live program's log, against a release. The exit code is 1 if there is an alert."""
+    from sparsegate.exporter.cli.terminal import say_json
     from sparsegate.exporter.monitor import LiveLog, monitor_release
 
     if log is None and (outputs or log_config):
@@ -27,7 +28,7 @@ def monitor(
     live = LiveLog(log, outputs or (), log_config) if log else None
     report = monitor_release(release, data, model, config, live)
     if json:
-        typer.echo(report.model_dump_json(indent=2))
+        say_json(report.model_dump_json(indent=2))
     else:
         _show(report)
     if report.alerts:

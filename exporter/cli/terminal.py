@@ -34,6 +34,11 @@ def say(text: str, style: str | None = None) -> None:
     console.print(text, style=style, soft_wrap=True)
 
 
+def say_json(text: str) -> None:
+    """Control characters are escaped, so that a program still reads the same strings."""
+    print(CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
+
+
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
     """One bar for the running stage on a terminal, and plain lines in a log."""

@@ -14,6 +14,7 @@ INDEX_NAMES = ("__index_level_0__", "index")  # of a DataFrame, saved or live
 SYMBOL_NAMES = ("symbol", "sym", "ticker", "ric", "instrument", "instrument_id")
 INSTRUMENT_NAME = re.compile(r"(instrument|security|product|contract)_?id|contract")
 QUOTE_NAMES = ("{}", "best_{}", "{}_price", "best_{}_price", "{}_px", "{}price")
+BAR_PRICES = ("close", "adj_close", "adj close", "price", "last", "last_price", "mid", "mid_price", "vwap")
 
 
 def usual_time(table: Table, vendor: Vendor) -> list[str]:
@@ -36,6 +37,10 @@ def usual_quote(table: Table, side: str) -> str | None:
     named = _present(table, tuple(name.format(side) for name in QUOTE_NAMES))
     levels = book_levels(table.columns)
     return named[0] if named else levels[0].get(f"{side}_price") if levels else None
+
+
+def bar_prices(table: Table) -> list[str]:
+    return list(dict.fromkeys(_present(table, BAR_PRICES)))
 
 
 def quote_columns(table: Table, settings: DataSettings) -> list[str]:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sparsegate.parity.data import roles
+from sparsegate.parity.data.arrays import extent
+from sparsegate.parity.data.budget import Budget
 from sparsegate.parity.data.columns import LOOKS_AHEAD, folded, matching
 from sparsegate.parity.data.files import open_tables
 from sparsegate.parity.data.levels import book_levels
@@ -26,6 +28,7 @@ class DataSketch:
     families: dict[str, int]  # patterns for the numbered columns that are not the book's, and their counts
     levels: int
     label: str | None
+    prices: list[str]  # with no bid and no ask, the columns that could be a bar's one price
     no_zone: bool = False
     problem: str = ""  # why the rows could not be read
     needs: tuple[str, ...] = ()  # the keys that would settle the problem
@@ -46,10 +49,14 @@ def sketch_data(path: Path) -> DataSketch:
         families=_families(table),
         levels=len(book_levels(table.columns)),
         label=next((column for column in table.columns if LOOKS_AHEAD.search(folded(column))), None),
+        prices=[] if bid or ask else roles.bar_prices(table),
     )
-    if time and bid and ask:
+    price = next(iter(sketch.prices), None)
+    if time and (price or (bid and ask)):
         try:
-            _add_rows(sketch, tables, settings.model_copy(update={"features": [bid]}), str(path))
+            _add_rows(
+                sketch, tables, settings.model_copy(update={"features": [price or bid], "price": price}), str(path)
+            )
         except BadInput as error:
             sketch.problem = str(error)
             sketch.needs = (error.key,) if isinstance(error, Unclear) else ()
@@ -57,11 +64,13 @@ def sketch_data(path: Path) -> DataSketch:
 
 
 def _add_rows(sketch: DataSketch, tables: list[Table], settings: DataSettings, name: str) -> None:
-    reading = JoinedTables([Source(table, settings) for table in tables], settings, name)
-    times = reading.quotes.times[reading.kept.rows]
-    sketch.summary += f" {len(times):,} rows, from {time_text(times.min())} to {time_text(times.max())}."
+    sources, budget = [Source(table, settings) for table in tables], Budget.of_disk(name, settings, 0)
+    reading = JoinedTables(sources, settings, name, budget)
+    times = reading.kept.quotes["time"]
+    first, last = map(time_text, extent(times))
+    sketch.summary += f" {len(times):,} rows, from {first} to {last}."
     sketch.summary += "".join(f" {kind.capitalize()}: {count:,}." for kind, count in reading.counts.items())
-    sketch.no_zone = any(source.clock == "no zone" for source in reading.sources)
+    sketch.no_zone = any("no zone" in source.clocks for source in reading.sources)
 
 
 def _families(table: Table) -> dict[str, int]:

@@ -121,3 +121,14 @@ def test_the_arguments_that_a_checkpoint_records_are_offered_and_not_set(files):
     offered = [tomllib.loads(line[2:])["args"] for line in text.splitlines() if line.startswith("# args = ")]
     assert offered == [plain, {"depth": 2, "limit": float("inf")}]
     assert tomllib.loads(text)["model"]["args"] == {}
+
+
+@pytest.mark.parametrize(("others", "price"), [((), "Close"), (("vwap",), MARK)])
+def test_bars_get_a_price_and_need_a_fee(files, others, price):
+    bars = book().rename(columns={"bid": "Close"}).drop(columns="ask")
+    bars.assign(**dict.fromkeys(others, bars["Close"])).to_csv(files[1], index=False)
+    assert "[costs] fee_bps" in write_config(*files)
+    data = tomllib.loads(text := files[2].read_text())["data"]
+    assert data["price"] == price
+    assert not data.keys() & {"bid", "ask"}
+    assert "40 rows" in text
