@@ -48,7 +48,7 @@ def of_engine(name: str, engine: Engine, model: Path) -> Iterator[Entrant]:
         into = lambda features: engine(features, out)  # noqa: E731
         yield entrant(f"{name} with out", open=lambda: lambda batch: into, engine=engine, only_batch_1=True)
     stream, window = engine.stream(), engine.options.window
-    if stream.reason is not None:
+    if engine.target != "cpu" or window == 1:
         return
 
     def rows(sample: Floats) -> Floats:
@@ -57,12 +57,17 @@ def of_engine(name: str, engine: Engine, model: Path) -> Iterator[Entrant]:
     def newest_row(sample: Floats) -> Floats:
         return np.ascontiguousarray(rows(sample)[-1])
 
+    def prepared(sample: Floats) -> Floats:
+        stream.prepare()
+        return newest_row(sample)
+
     def replay(sample: Floats) -> Floats:
         # The window arrives after other rows, so that it is the cached path that answers.
         return np.asarray([stream.push(row) for row in np.tile(rows(sample), (2, 1))][-1])[None]
 
     pushing = functools.partial(entrant, open=lambda: lambda batch: stream.push, only_batch_1=True, checked_by=replay)
     yield pushing(f"{name} stream", setup=newest_row)
+    yield pushing(f"{name} stream, answer after prepare", setup=prepared)
 
 
 def on_release(

@@ -43,6 +43,9 @@ class Stream(Protocol):
     def push(self, row: Floats) -> Floats | None:
         """The outputs for the window that ends with `row`, or None until the window is full."""
 
+    def prepare(self) -> None:
+        """Do now whatever does not need the next row, so that `push` answers sooner. Its outputs stay the same."""
+
     def reset(self) -> None:
         """Forget every row, as after a gap."""
 

@@ -189,7 +189,7 @@ class Graph:
         layers: list[Linear] = []
         for before, step in zip(self.operations, self.operations[1:], strict=False):
             follows = step.sources == (before,) and before.rows == 1
-            if follows and isinstance(step, Dense) and _reads_whole_row(step):
+            if follows and isinstance(step, Dense) and reads_whole_row(step):
                 layers.append(step.layer)
             elif follows and layers and step is self.operations[-1] and (kind := _softmax_of(layers[-1], step)):
                 layers[-1] = replace(layers[-1], activation=Activation(kind))
@@ -201,7 +201,7 @@ class Graph:
         return layers
 
 
-def _reads_whole_row(step: Dense) -> bool:
+def reads_whole_row(step: Dense) -> bool:
     return step.time == step.across == Slide(1) and step.channels == step.source.width
 
 

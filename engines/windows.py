@@ -32,5 +32,8 @@ class WholeWindows:
         outputs: Floats = self._engine(sample.reshape(1, *self._engine.input_shape))[0]
         return outputs
 
+    def prepare(self) -> None:
+        """A whole window needs its newest row."""
+
     def reset(self) -> None:
         self._seen = 0

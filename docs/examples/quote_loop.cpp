@@ -29,5 +29,6 @@ int main() {
         position = status == MODEL_OK ? model_decide(engine.get(), out.data(), position) : 0;
         if (status != MODEL_OK && status != MODEL_FILLING) model_reset(stream.get());  // a bad row counts as a gap
         std::printf("%g\n", position);
+        model_prepare(stream.get());  // while it waits for the next row
     }
 }

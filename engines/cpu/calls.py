@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
-from sparsegate.engines.cpu import ir
+from sparsegate.engines.cpu import ir, ticks
 from sparsegate.engines.cpu.abi import Status
-from sparsegate.engines.cpu.codegen import Model, ModelCode
+from sparsegate.engines.cpu.codegen import Model, ModelCode, Routine
 from sparsegate.engines.cpu.data import Data, HotData
 from sparsegate.engines.cpu.hand_over import Queue, QueueLayout
 from sparsegate.engines.cpu.ir import F32, F64, I64, POINTER, Index, Value, Variable, round_up
@@ -49,7 +50,10 @@ class Calls:
         self._shift = 4 if self._features_first else 4 * self._features  # the bytes by which a tick moves the sample
         window_bytes = round_up(4 * self._inputs + self._window * self._shift, LINE)
         self._cache_start = Stream.size(len(models)) + window_bytes
-        self.stream_bytes = self._cache_start + (0 if self.stream_reason else first.slide.memory_bytes)
+        ticked = ticks.by_rows(graph, self._window, self._features_first)
+        code = first if ticked is graph else ModelCode(replace(models[0], graph=ticked), first.isa, data, self.hot)
+        self._ticks = code if code.phases.prepares_products or not self.stream_reason else None
+        self.stream_bytes = self._cache_start + (code.advance.memory_bytes if self._ticks else 0)
         self.slot_bytes = Slot.size(len(models)) + max(tier.windows.memory_bytes for tier in self.tiers)
         self._near_ties, self._queue_start = models[0].near_ties, round_up(self.slot_bytes, LINE)
         if self._near_ties:
@@ -61,7 +65,9 @@ class Calls:
 
         self._in_range = ir.define(isa, self._emit_in_range, [POINTER, POINTER, I64], inline=True)
         self._answer = ir.define(isa, self._emit_answer, [POINTER] * 4 + [I64] * 2, inline=True)
+        self._prepare = ir.define(isa, self._emit_prepare, [POINTER])
         self.functions = {
+            "prepare": self._prepare,
             "run": ir.define(isa, self._run, CALL),
             "push": ir.define(isa, self._push, CALL),
             "tier_of": ir.define(isa, self._tier_of, [POINTER] * 2),
@@ -193,7 +199,7 @@ class Calls:
         model, cache = OpenModel(stream["model"]), handle.at(self._cache_start)
         ir.return_if(ranges.not_finite(x, rows * self._features), Status.NOT_FINITE.value)
         with ir.loop(rows) as number:
-            self._take(stream, x.at(number * (4 * self._features)))
+            self._take(stream, x.at(number * (4 * self._features)), number.equals(rows - 1))
         ir.return_if(stream["tick"] < self._window, Status.FILLING.value)
 
         tick = stream["tick"] - 1
@@ -206,10 +212,10 @@ class Calls:
 
         def answer(tier: Value, to: Value) -> Value:
             status, cached = Variable(DONE), tier.equals(0) & (tick >= stream["spoiled_until"])
-            if not self.stream_reason:
+            if self._ticks:
                 with ir.when(cached):
-                    status.value = self.tiers[0].latest_answer(cache, to)
-            with ir.when(bool(self.stream_reason) or ~cached):
+                    status.value = self._ticks.latest_answer(cache, to)
+            with ir.when(not self._ticks or ~cached):
                 status.value = self._answer(model.start, slot.start, self._sample(stream), to, 1, tier)
             return status.value
 
@@ -218,7 +224,7 @@ class Calls:
             _count(slot, tier, rows.min(1), status)
         return status
 
-    def _take(self, stream: Stream, row: Value) -> None:
+    def _take(self, stream: Stream, row: Value, is_last: Value) -> None:
         model, tick, cached_row = OpenModel(stream["model"]), stream["tick"], Variable(row)
         for tier, bounds in enumerate(self._ranges):
             with ir.when(~self._contains(model, tier, row, 1)):
@@ -226,11 +232,25 @@ class Calls:
                 if tier == 0:  # No answer will read it from the cache, where it could overflow: the center stands in.
                     cached_row.value = model["weights"].at(bounds)
         self._append(stream, row)
-        if not self.stream_reason:
-            cache = stream.start.at(self._cache_start)
-            with ir.when(self.tiers[0].slide.function(model["weights"], cache, cached_row.value, tick).differs(0)):
-                stream["spoiled_until"] = tick + self._window
+        if code := self._ticks:
+            code.take(stream.start.at(self._cache_start), cached_row.value, tick)
+            with ir.when(code.model.ticks.caches or is_last & (tick + 1 >= self._window)):
+                self._prepare(stream.start)
+                self._run_phase(stream, code.advance)
         stream["tick"] = tick + 1
+
+    def _emit_prepare(self, handle: Value) -> int:
+        stream = Stream(handle)
+        if self._ticks:
+            with ir.when(stream["prepared_until"] <= stream["tick"]):
+                self._run_phase(stream, self._ticks.prepare)
+                stream["prepared_until"] = stream["tick"] + 1
+        return DONE
+
+    def _run_phase(self, stream: Stream, phase: Routine) -> None:
+        weights, cache = OpenModel(stream["model"])["weights"], stream.start.at(self._cache_start)
+        with ir.when(phase.function(weights, cache, stream["tick"]).differs(0)):
+            stream["spoiled_until"] = stream["tick"] + self._window
 
     def _sample(self, stream: Stream) -> Value:
         return stream.start.at(stream["shifts"] * self._shift + Stream.size(len(self.tiers)))

@@ -18,6 +18,7 @@ from sparsegate.engines.cpu.kernels.packing import Array
 from sparsegate.engines.cpu.kernels.ranges import not_finite
 from sparsegate.engines.cpu.kernels.rows import LINE
 from sparsegate.engines.cpu.schedule import Schedule
+from sparsegate.engines.cpu.ticks import Phases, Taps, Task
 from sparsegate.engines.engine import LayerRun
 from sparsegate.engines.expression import Apply, Read
 from sparsegate.engines.tiers import MAIN, NearTies, ProvenRange
@@ -84,28 +85,48 @@ class ModelCode:
                 matrices[sample] = Matrix(x, 1, sample.width, sample.width, samples, 0, 0)
             else:
                 rowwise.load_samples(matrices[sample], x, samples, graph.features_first, self.isa.lanes)
-            met_nan = self._steps(plan, weights, memory, matrices, samples)
+            tasks = [(op, rows) for op in graph.operations[1:] for rows in plan.computed(op)]
+            met_nan = self._steps(plan, tasks, weights, memory, matrices, samples)
             return self._answer(out, matrices[graph.operations[-1]], samples, met_nan.differs(0))
 
         return self._routine(plan, ir.define(self.isa, windows, [POINTER] * 4 + [I64]))
 
     @cached_property
-    def slide(self) -> Routine:
-        """(weights, memory, row, tick) -> whether a quantizer met a NaN, or an index was out of range.
+    def phases(self) -> Phases:
+        return Phases.of(self.model.ticks, set(self._packed))
+
+    @cached_property
+    def prepare(self) -> Routine:
+        """(weights, memory, tick) -> whether a quantizer met a NaN, or an index was out of range.
 
         It runs while the window fills too. What it makes of the missing rows has slid out by the first answer.
         """
-        plan, sample = self.model.ticks, self.model.graph.operations[0]
+        plan = self.model.ticks
 
-        def slide(weights: Value, memory: Value, row: Value, tick: Value) -> Value:
-            matrices = _matrices(plan, memory, 1, tick)
-            ir.copy(matrices[sample].row(sample.rows - 1), row, sample.width, self.isa.lanes)
-            return self._steps(plan, weights, memory, matrices, 1)
+        def prepare(weights: Value, memory: Value, tick: Value) -> Value:
+            before, now = (_matrices(plan, memory, 1, when) for when in ((tick - 1).max(0), tick))
+            met_nan = self._steps(plan, self.phases.catch_up, weights, memory, before, 1)
+            return met_nan | self._steps(plan, self.phases.ahead, weights, memory, now, 1)
 
-        return self._routine(plan, ir.define(self.isa, slide, [POINTER] * 3 + [I64]))
+        return self._routine(plan, ir.define(self.isa, prepare, [POINTER, POINTER, I64]))
+
+    @cached_property
+    def advance(self) -> Routine:
+        """Likewise, for the rest of the tick, after `take`."""
+        plan = self.model.ticks
+
+        def advance(weights: Value, memory: Value, tick: Value) -> Value:
+            return self._steps(plan, self.phases.answer, weights, memory, _matrices(plan, memory, 1, tick), 1)
+
+        return self._routine(plan, ir.define(self.isa, advance, [POINTER, POINTER, I64]))
+
+    def take(self, memory: Value, row: Value, tick: Value) -> None:
+        sample = self.model.graph.operations[0]
+        newest = _matrix(self.model.ticks, sample, memory, 1, tick).row(sample.rows - 1)
+        ir.copy(newest, row, sample.width, self.isa.lanes)
 
     def latest_answer(self, memory: Value, out: Value) -> Value:
-        """Of a stream that `slide` has fed."""
+        """Of a stream after `advance`."""
         last = self.model.graph.operations[-1]
         return self._answer(out, _matrix(self.model.ticks, last, memory, 1, 0), 1, ir.constant(ir.I1, 0))
 
@@ -129,27 +150,36 @@ class ModelCode:
         return Routine(function, plan.scratch + (max(needs) // LINE + 3) * LINE)
 
     def _steps(
-        self, plan: Schedule, weights: Value, memory: Value, matrices: dict[g.Operation, Matrix], samples: Index
+        self,
+        plan: Schedule,
+        tasks: list[Task],
+        weights: Value,
+        memory: Value,
+        matrices: dict[g.Operation, Matrix],
+        samples: Index,
     ) -> Value:
         """Gives nonzero if a quantizer met a NaN, or an index was out of range."""
         self._weights, met_nan = weights, Variable(0)
-        for op in self.model.graph.operations[1:]:
-            for rows in plan.computed(op):
-                sources = [matrices[source] for source in op.sources]
-                step = Step(self.isa, matrices[op], sources, memory.at(plan.scratch), samples, rows.start, rows.stop)
-                met_nan.value |= self._step(plan, memory, op, step)
+        for op, rows in tasks:
+            target = matrices[op.whole if isinstance(op, Taps) else op]
+            sources = [matrices[source] for source in op.sources]
+            step = Step(self.isa, target, sources, memory.at(plan.scratch), samples, rows.start, rows.stop)
+            met_nan.value |= self._step(plan, memory, op, step)
         return met_nan.value
 
     def _step(self, plan: Schedule, memory: Value, op: g.Operation, step: Step) -> Index:
         match op:
+            case Taps():
+                return convolution.dense(op, self._layer(op, pauses=not op.resumes, resumes=op.resumes), 1, step)
             case g.Dense() if op in self._packed:
                 return convolution.dense(op, self._packed[op], plan.tile, step)
             case g.Dense():
                 recurrent.from_states(self._products[op], step)
-            case g.Recurrent() if op in plan.states:
+            case g.Recurrent() if op in plan.by_age:
                 recurrent.in_flight(op, self._products[op], memory.at(plan.states[op]), self._place, step)
             case g.Recurrent():
-                recurrent.along_time(op, self._products[op], self._place, step)
+                state = memory.at(plan.states[op]) if op in plan.states else None
+                recurrent.along_time(op, self._products[op], state, self._place, step)
             case g.Pool():
                 convolution.pool(op, step)
             case g.Gather() if loops.is_strided(op):
@@ -174,11 +204,13 @@ class ModelCode:
         return self._data.place(array) if self.model.seldom else self._weights.at(self._hot.offset(array))
 
     def _pack(self, op: g.Dense) -> None:
-        often_zero = op.rows == op.across.places == 1 and not self.model.seldom and _comes_from(OFTEN_ZERO, op.source)
-        self._packed[op] = layer = PackedLayer(
-            op.layer, self.isa, self._place, _comes_from(NON_NEGATIVE, op.source), often_zero
-        )
+        self._packed[op] = layer = self._layer(op)
         self._note(layer.description, *layer.weight_bytes)
+
+    def _layer(self, op: g.Dense, pauses: bool = False, resumes: bool = False) -> PackedLayer:
+        by_columns = op.rows == op.across.places == 1 and not (self.model.seldom or resumes)
+        signs = _comes_from(NON_NEGATIVE, op.source), by_columns and _comes_from(OFTEN_ZERO, op.source)
+        return PackedLayer(op.layer, self.isa, self._place, *signs, pauses=pauses, resumes=resumes)
 
     def _pack_gates(self, op: g.Dense | g.Recurrent, cell: g.Recurrent | None) -> None:
         """`cell` is the layer whose gates they are, where they are in fixed point."""

@@ -45,7 +45,7 @@ class Native:
 
 @dataclass(frozen=True)
 class NativePush(Native):
-    """`model_push` and `model_reset` of model.h. `inputs` is the floats in one row."""
+    """`model_push`, `model_reset` and `model_prepare` of model.h. `inputs` is the floats in one row."""
 
     reset_address: int
     stream: "CpuStream"  # owns the memory behind `context`
@@ -54,6 +54,15 @@ class NativePush(Native):
     def reset(self) -> Any:
         """As a ctypes function, which Numba code can call."""
         return self._owning(CReset(self.reset_address))
+
+    @property
+    def prepare_address(self) -> int:
+        return self.engine.library.address("model_prepare")
+
+    @property
+    def prepare(self) -> Any:
+        """Likewise."""
+        return self._owning(CReset(self.prepare_address))
 
 
 class CpuEngine(Engine):
@@ -129,6 +138,8 @@ class CpuStream:
         self.reason, self._engine, self._handle = engine.description.stream_reason, engine, engine.model.stream()
         sizes = (engine.row_features,), engine.outputs
         self._call = python_call(engine.library, "model_push", self._handle.address, *sizes, owner=self._handle)
+        # It keeps the GIL, as `push` does.
+        self._prepare = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(engine.library.address("model_prepare"))
 
     def push(self, row: Floats) -> Floats | None:
         """The outputs for the window that ends with `row`, or None until the window is full."""
@@ -143,6 +154,9 @@ class CpuStream:
         if answer == Status.OVERFLOW:
             raise BadFeatures("a recent row is so large that it overflows float32 inside the model")
         return None
+
+    def prepare(self) -> None:
+        self._prepare(self._handle.address)
 
     def reset(self) -> None:
         self._engine.library.call("model_reset", self._handle.address)

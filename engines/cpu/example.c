@@ -27,6 +27,7 @@ static int serve(model *engine, model_stream *stream) {
         if (status != MODEL_OK) return fail("the model overflows at row", number);
         position = model_decide(engine, out, position); /* a quote loop trades on this */
         if (fwrite(out, sizeof out, 1, stdout) != 1 || fflush(stdout) != 0) return fail("cannot write row", number);
+        model_prepare(stream); /* while it waits for the next row */
     }
     if (ferror(stdin)) return fail("cannot read the input: error", ferror(stdin));
     for (int64_t tier = 0; tier < model_tiers(); tier++)

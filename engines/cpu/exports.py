@@ -83,6 +83,7 @@ class Exports:
         self._export("model_instruction_set", lambda model: OpenModel(model)["path"], POINTER)
         self._export("model_run", lambda model, *rest: OpenModel(model)["run"].invoke(model, *rest), *CALL)
         self._export("model_push", lambda own, *rest: OpenModel(Stream(own)["model"])["push"].invoke(own, *rest), *CALL)
+        self._export("model_prepare", lambda own: OpenModel(Stream(own)["model"])["prepare"].invoke(own), POINTER)
         self._export("model_tier_of", lambda model, x: OpenModel(model)["tier_of"].invoke(model, x), POINTER, POINTER)
         self._export("model_decide", _decide, POINTER, POINTER, F64)
         self._export("model_tier_count", self._tier_count, POINTER, I64)

@@ -60,6 +60,10 @@ void model_stream_close(model_stream *);  /* NULL is ignored */
 int64_t model_push(model_stream *, const float *rows, float *out, int64_t count);
 int64_t model_reset(model_stream *); /* forgets every row, as after a gap in the data. Gives MODEL_OK */
 
+/* For the idle time after an answer: does all the work that does not need the next row, so that the next model_push
+ * answers sooner. Without it, model_push does that work too, to the same bits. Gives MODEL_OK. */
+int64_t model_prepare(model_stream *);
+
 /* The position for one answer, under the decision rule that was gated. `previous` is the position before it, which only
  * a rule with an exit threshold reads: pass 0 at the start and after a gap. NaN if the rule is a Python function. */
 double model_decide(const model *, const float *outputs, double previous);

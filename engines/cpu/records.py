@@ -31,7 +31,7 @@ class Record:
 class OpenModel(Record):
     """It begins one mapping, which also holds the slots and the copied weights."""
 
-    POINTERS = "run", "push", "tier_of", "decide", "weights", "slots", "path"
+    POINTERS = "run", "push", "prepare", "tier_of", "decide", "weights", "slots", "path"
     INTEGERS = "slot_count", "slot_bytes", "stream_bytes", "mapped_bytes"
 
     def slot(self, number: Value) -> "Slot":
@@ -49,4 +49,4 @@ class Stream(Record):
 
     POINTERS = ("model",)
     # `spoiled_until` is the first tick whose cache cannot hold what a quantizer made of a NaN, or a bad index.
-    INTEGERS = "mapped_bytes", "tick", "spoiled_until", "shifts"
+    INTEGERS = "mapped_bytes", "tick", "spoiled_until", "prepared_until", "shifts"

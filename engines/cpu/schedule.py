@@ -37,11 +37,18 @@ class Schedule:
     tile: int  # the most samples that run together
     needed: dict[g.Operation, range]
     reuse: dict[g.Operation, Reuse]  # empty for whole windows
+    first_waiting: dict[g.Operation, int]  # likewise. Earlier rows are not needed for the answer, or known before it
+    by_age: frozenset[g.Operation]
     strides: dict[g.Operation, int]  # floats from one sample's row to the next one's
     # In bytes from the start of the working memory:
     offsets: dict[g.Operation, int]
-    states: dict[g.Operation, int]  # of the recurrent layers that are in flight
+    states: dict[g.Operation, int]  # what a stream's recurrent layers keep between calls
     scratch: int
+
+    @property
+    def caches(self) -> bool:
+        """Whether a tick reads what earlier ones computed."""
+        return any(self.reuse[op].rows for op in self.graph.operations[1:])
 
     def computed(self, op: g.Operation) -> list[range]:
         """The rows that are needed and not kept from an earlier tick."""
@@ -90,8 +97,8 @@ def reusable_rows(graph: g.Graph, needed: dict[g.Operation, range]) -> dict[g.Op
     return equal | {step: Reuse(equal[step].period, rows) if rows else NOTHING for step, rows in kept.items()}
 
 
-def in_flight(graph: g.Graph, needed: dict[g.Operation, range], reuse: dict[g.Operation, Reuse]) -> list[g.Recurrent]:
-    """The recurrent layers that can advance all the windows that have begun together, a step on each tick.
+def in_flight(graph: g.Graph, needed: dict[g.Operation, range], reuse: dict[g.Operation, Reuse]) -> set[g.Operation]:
+    """The operations that can advance all the windows that have begun together, a step on each tick.
 
     Their rows are then windows by age. Only the last one holds what it does in a single window, so whatever follows
     must work row by row until it takes the last row alone.
@@ -107,9 +114,24 @@ def in_flight(graph: g.Graph, needed: dict[g.Operation, range], reuse: dict[g.Op
             own = np.array(needed[step])[:, None]
             own_row = all(step.rows == source.rows and (read == own).all() for source, read in aged.items())
             if not (aged.keys() == set(step.sources) and own_row and (forwards or not isinstance(step, g.Recurrent))):
-                return []
+                return set()
             by_age.add(step)
-    return [step for step in graph.operations if isinstance(step, g.Recurrent) and step in by_age]
+    return by_age
+
+
+def first_waiting_rows(graph: g.Graph, by_age: set[g.Operation]) -> dict[g.Operation, int]:
+    """For each operation, the first row that cannot be computed before the newest row of the window arrives."""
+    sample, *steps = graph.operations
+    first = {sample: sample.rows - 1}
+    for step in steps:
+        reads = ((_rows_read(step, source), source) for source in step.sources)
+        waits = np.any([((read >= first[source]) & (read < source.rows)).any(1) for read, source in reads], 0)
+        first[step] = int(np.append(waits, True).argmax())
+        if step in by_age:
+            first[step] = step.rows - 1
+        elif step is steps[-1] or (isinstance(step, g.Recurrent) and step.backwards):
+            first[step] = 0
+    return first
 
 
 def why_nothing_is_cached(plan: Schedule, window: int) -> str | None:
@@ -127,14 +149,25 @@ def why_nothing_is_cached(plan: Schedule, window: int) -> str | None:
 
 def _laid_out(graph: g.Graph, tile: int, needed: dict[g.Operation, range], reuse: dict[g.Operation, Reuse]) -> Schedule:
     strides = _strides(graph)
-    buffers, sizes = _shared_buffers(graph, strides, reuse)
-    cells = in_flight(graph, needed, reuse) if reuse else []
-    sizes += [state_floats(cell, cell.rows) for cell in cells]
+    by_age = in_flight(graph, needed, reuse) if reuse else set()
+    waiting = first_waiting_rows(graph, by_age) if reuse else {}
+    lasting = {op for op, kept in reuse.items() if kept.period} | (_prepared(graph, waiting) if reuse else set())
+    buffers, sizes = _shared_buffers(graph, strides, reuse, lasting)
+    cells = [op for op in waiting if isinstance(op, g.Recurrent)]
+    sizes += [state_floats(cell, cell.rows + 2 if cell in by_age else 1) for cell in cells]
     # The spare lines let a kernel read two whole vectors from the last value on.
     *starts, end = map(int, np.cumsum([0, *((4 * tile * size // LINE + 3) * LINE for size in sizes)]))
     offsets = {op: starts[buffer] for op, buffer in buffers.items()}
     states: dict[g.Operation, int] = dict(zip(cells, starts[len(starts) - len(cells) :], strict=True))
-    return Schedule(graph, tile, needed, reuse, strides, offsets, states, end)
+    return Schedule(graph, tile, needed, reuse, waiting, frozenset(by_age), strides, offsets, states, end)
+
+
+def _prepared(graph: g.Graph, first_waiting: dict[g.Operation, int]) -> set[g.Operation]:
+    """The results that must last from before a row arrives until its answer, and the answer itself."""
+    waiting = [op for op in graph.operations[1:] if first_waiting[op] < op.rows]
+    begun = {op for op in waiting if isinstance(op, g.Dense) and op.time.taps > 1}
+    read = {source for op in waiting for source in (op, *op.sources) if first_waiting[source]}
+    return begun | read | {graph.operations[-1]}
 
 
 def _strides(graph: g.Graph) -> dict[g.Operation, int]:
@@ -154,9 +187,12 @@ def _strides(graph: g.Graph) -> dict[g.Operation, int]:
 
 
 def _shared_buffers(
-    graph: g.Graph, strides: dict[g.Operation, int], reuse: dict[g.Operation, Reuse]
+    graph: g.Graph, strides: dict[g.Operation, int], reuse: dict[g.Operation, Reuse], lasting: set[g.Operation]
 ) -> tuple[dict[g.Operation, int], list[int]]:
-    """Each operation's buffer, and the floats in each for one sample. Few buffers stay in cache."""
+    """Each operation's buffer, and the floats in each for one sample. Few buffers stay in cache.
+
+    Those of `lasting` live from call to call, and are never shared.
+    """
     last_use = {source: step for step in graph.operations for source in step.sources}
     buffers: dict[g.Operation, int] = {}
     sizes: list[int] = []
@@ -164,10 +200,10 @@ def _shared_buffers(
     for step in graph.operations:
         period = reuse.get(step, NOTHING).period
         ending = [source for source in dict.fromkeys(step.sources) if last_use[source] is step]
-        freed = [buffers[source] for source in ending if not reuse.get(source, NOTHING).period]
+        freed = [buffers[source] for source in ending if source not in lasting]
         if isinstance(step, g.Normalize):  # it can overwrite its source
             free, freed = free + freed, []
-        if period or not free:  # a ring is never shared: it lives from tick to tick
+        if step in lasting or not free:
             free.append(len(sizes))
             sizes.append(0)
         buffers[step] = free.pop()
@@ -178,7 +214,7 @@ def _shared_buffers(
 
 def _tile(graph: g.Graph) -> int:
     """How many samples run together: as many as stay in cache, or more where it is the weights that do not."""
-    fit, fetched = TILE_BYTES // (4 * sum(_shared_buffers(graph, _strides(graph), {})[1])), 0
+    fit, fetched = TILE_BYTES // (4 * sum(_shared_buffers(graph, _strides(graph), {}, set())[1])), 0
     for step in graph.operations:
         if isinstance(step, g.Dense | g.Recurrent):
             every_row = isinstance(step, g.Recurrent) and step.layer.weight.nbytes > TILE_BYTES // 2

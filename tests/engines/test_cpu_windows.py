@@ -22,7 +22,13 @@ def rows_for(model, count, seed=0):
 
 
 def pushed(stream, rows):
-    return np.array([outputs for row in rows if (outputs := stream.push(row)) is not None])
+    """With `prepare` called never, once or twice before each row."""
+    answers = []
+    for row, calls in zip(rows, np.random.default_rng(0).integers(0, 3, len(rows)), strict=True):
+        for _ in range(calls):
+            stream.prepare()
+        answers.append(stream.push(row))
+    return np.array([outputs for outputs in answers if outputs is not None])
 
 
 def check_random_model(path, seed, write=random_model):
@@ -111,7 +117,7 @@ def test_a_stride_keeps_a_cache_for_each_phase(tmp_path):
 def test_stacked_recurrent_layers_advance_all_windows_together(tmp_path, kind, head, layers_in_flight):
     path = tmp_path / "model.onnx"
     model = stacked(path, kind, head)
-    assert len(schedule.in_flight(*plan_of(path, model))) == layers_in_flight
+    assert sum(isinstance(op, g.Recurrent) for op in schedule.in_flight(*plan_of(path, model))) == layers_in_flight
     rows, stream = rows_for(model, 70), built(path, model.options).stream()
     assert stream.reason is None
     expected = literal_outputs(path, windows_of(rows, model.options, model.input_shape))

@@ -39,6 +39,7 @@ def test_a_library_of_abi_1_serves_every_call():
     np.testing.assert_array_equal(engine(x), recorded["outputs"])
     engine.reset_tier_counts()
     stream.push(recorded["rows"][9])
+    stream.prepare()
     stream.reset()
     np.testing.assert_array_equal([stream.push(row) for row in recorded["rows"]][5:], recorded["outputs"])
     assert engine.tier_counts() == dict(zip(("main", "dense"), recorded["counts"], strict=True))

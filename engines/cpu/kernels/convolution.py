@@ -104,7 +104,7 @@ def dense(op: g.Dense, layer: PackedLayer, tile: int, step: Step) -> Index:
     overlapping = rows_in_all * places * size > op.source.size
     if patches.unbroken and evenly and op.time.taps == op.time.stride == 1:  # the inputs are read where they lie
         for row, _, count in patches.chunks(step.target, step.source):
-            x, out = step.source.row(row), step.target.row(row)
+            x, out = step.source.row(row - op.time.padding), step.target.row(row)
             met_nan.value |= layer.apply(x, patches.spacing, out, stride, step.scratch, count, single)
     elif op.layer.is_int8 and overlapping and not (layer.by_columns or step.source.period or op.channels % 4):
         return _from_codes(op, layer, tile, patches)

@@ -17,8 +17,11 @@ def float_tiles(isa: Isa, taps: int, rows: Rows) -> None:
     inputs, floats = rows.layer.inputs, ir.vector(F32, isa.lanes)
     run = inputs // (taps or 1)
 
+    def so_far(row: Index, first: Index) -> Value:
+        return rows.output(row).at(first * 4).load(floats) if rows.layer.resumes else ir.constant(floats, 0)
+
     def multiply(top: Index, height: int, firsts: Sequence[Index]) -> Sums:
-        sums = [[Variable(ir.constant(floats, 0)) for _ in firsts] for _ in range(height)]
+        sums = [[Variable(so_far(top + below, first)) for first in firsts] for below in range(height)]
         starts = vector_weights(isa, rows.weights, firsts, inputs * 4)
         with ir.loop(taps or 1) as tap:
             sources = [rows.input(top + below) for below in range(height)]

@@ -28,17 +28,28 @@ SHORTEST_COLUMN = 192  # bytes. Under this, finding the live inputs costs more t
 Place = Callable[[packing.Array], Value]  # adds an array to the library, and points at it
 
 
-class PackedLayer:
-    """`non_negative` promises that no input is negative, and `often_zero` that many of them are zero as well."""
+def is_head(linear: Linear) -> bool:
+    outputs, inputs = linear.weight.shape
+    return not linear.is_int8 and outputs <= HEAD_OUTPUTS and inputs >= HEAD_INPUTS
 
-    def __init__(self, linear: Linear, isa: Isa, place: Place, non_negative: bool, often_zero: bool) -> None:
+
+class PackedLayer:
+    """`non_negative` promises that no input is negative, and `often_zero` that many of them are zero as well.
+
+    `part` is what the LayerShape of a part of a layer has besides.
+    """
+
+    def __init__(
+        self, linear: Linear, isa: Isa, place: Place, non_negative: bool, often_zero: bool, **part: bool
+    ) -> None:
+        self._part = part
         self.linear, self.isa, self.place = linear, isa if linear.is_int8 else isa.for_floats, place
         self.outputs, self.inputs = map(int, linear.weight.shape)
         _check(linear)
         if linear.is_int8:
             self.kind = PACKED if isa.shuffles and linear.is_two_four else INT8_TILES
         else:
-            self.kind = FLOAT_HEAD if self.outputs <= HEAD_OUTPUTS and self.inputs >= HEAD_INPUTS else FLOAT_TILES
+            self.kind = FLOAT_HEAD if is_head(linear) else FLOAT_TILES
         signed = Coding.SHIFTED if not isa.pairs else Coding.SIGNED if self.kind == PACKED else Coding.MAGNITUDE
         self.coding = Coding.UNSIGNED if non_negative else signed
         self.by_columns = non_negative and often_zero and self.outputs * linear.weight.itemsize >= SHORTEST_COLUMN
@@ -101,7 +112,7 @@ class PackedLayer:
         self._activate(out, self.outputs, count)
 
     def _layer(self, x_stride: int, out_stride: int) -> LayerShape:
-        return LayerShape(self.inputs, self.outputs, x_stride, out_stride, min(self._slope, 1))
+        return LayerShape(self.inputs, self.outputs, x_stride, out_stride, min(self._slope, 1), **self._part)
 
     def _activate(self, out: Value, stride: int, count: Index) -> None:
         if self._slope > 1:

@@ -54,37 +54,46 @@ def from_states(products: Products, step: Step) -> None:
         own.multiply(x, out, step.scratch, count, turn)
 
 
-def along_time(op: Recurrent, products: Products, place: Place, step: Step) -> None:
-    """Run each sample's window from the first state."""
+def along_time(op: Recurrent, products: Products, state: Value | None, place: Place, step: Step) -> None:
+    """Run each sample's window from the first state. A stream keeps its cell `state`, to go on when a row arrives."""
     room = step.samples * round_up(op.width, 2 * step.lanes) * 4
-    ir.call("memset", POINTER, step.scratch, ir.constant(I32, 0), room * 2)
-    hidden, cells = Variable(step.scratch), step.scratch.at(room)
-    _start(op, place, step.scratch, cells, step.samples, step.lanes)
+    hidden, cells = Variable(step.scratch), state or step.scratch.at(room)
+    if step.first and not op.backwards:
+        hidden.value = step.target.row(step.first - 1)
+    else:
+        for start in (step.scratch, cells):
+            ir.call("memset", POINTER, start, ir.constant(I32, 0), room)
+        _start(op, place, step.scratch, cells, step.samples, step.lanes)
     with ir.loop(step.stop - step.first) as count:
         row = step.stop - 1 - count if op.backwards else step.first + count
         states = hidden.value, cells, step.target.row(row), cells
         coarse = (row < products.coarse_rows).select(step.samples, 0)
         inputs = step.source.row(row), op.source.width
-        _advance(step.isa, op, products, inputs, states, (step.samples, coarse), count, cells.at(room))
+        _advance(step.isa, op, products, inputs, states, (step.samples, coarse), count, step.scratch.at(2 * room))
         hidden.value = step.target.row(row)
 
 
 def in_flight(op: Recurrent, products: Products, state: Value, place: Place, step: Step) -> None:
-    """Advance every window that has begun by one step. Row `i` is the state of the one that began `i` ticks ago.
+    """Advance windows by one step. Row `i` is the state of the one that began `i` ticks ago.
 
-    That is the arithmetic of one whole window, but as a matrix product: the weights are read once, not once a row.
+    The last row is the answer's, and comes first. The rest follow as one matrix product, which reads the weights once.
     """
-    count, units, spaced = op.rows, op.width, round_up(op.width, 2 * step.lanes)
-    hidden, cells, new_cells = (state.at((count + 1) * spaced * 4 * part) for part in range(3))
-    _start(op, place, hidden, cells, 1, step.lanes)
+    last, units, spaced = op.rows - 1, op.width, round_up(op.width, 2 * step.lanes)
+    hidden, cells, new_cells, last_sums = (state.at((op.rows + 1) * spaced * 4 * part) for part in range(4))
     # They all read the newest row of a ring, or else each its own row of another layer in flight.
-    inputs = (step.source.row(count - 1), 0) if step.source.period else (step.source.row(0), op.source.width)
+    inputs = (step.source.row(last), 0) if step.source.period else (step.source.row(0), op.source.width)
     states = hidden, cells, step.target.row(0), new_cells
-    _advance(step.isa, op, products, inputs, states, (count, products.coarse_rows), 0, step.scratch)
+    if step.first == last:
+        stride, top, count = map(ir.as_value, (inputs[1], last, 1))
+        _gates(step.isa.for_floats, op.kind, gates.FINE, units, inputs[0], stride, last_sums, top, count, *states)
+        return
+    _start(op, place, hidden, cells, 1, step.lanes)
+    _advance(step.isa, op, products, inputs, states, (last, products.coarse_rows), 0, step.scratch)
     # Every window grows a tick older. Row 0 stays, for the one that begins next.
-    ir.copy(hidden.at(units * 4), step.target.row(0), count * units, step.lanes)
+    ir.copy(hidden.at(units * 4), step.target.row(0), last * units, step.lanes)
     if op.kind == "lstm":
-        ir.copy(cells.at(spaced * 4), new_cells, count * spaced, step.lanes)
+        ir.copy(cells.at(spaced * 4), new_cells, last * spaced, step.lanes)
+    products.fine.multiply(hidden.at(last * units * 4), last_sums, step.scratch, 1, 0)
 
 
 def _start(op: Recurrent, place: Place, hidden: Value, cells: Value, sequences: Index, lanes: int) -> None:

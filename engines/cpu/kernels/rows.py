@@ -22,6 +22,8 @@ class LayerShape:
     x_stride: int  # floats from one row to the next
     out_stride: int
     slope: float  # of the outputs below zero: 0 for ReLU, and at most 1
+    pauses: bool = False  # it leaves its bare sums in `out`
+    resumes: bool = False  # it goes on from the sums that another left there
 
     @property
     def term_offsets(self) -> dict[str, int]:
@@ -56,11 +58,16 @@ class Rows:
 
     def finish(self, row: Index, first: Index, sums: Value, whole: bool = False) -> None:
         """Turn the sums of the outputs from `first` on into floats, and store them. Padding may be overwritten."""
-        if sums.element != F32:
-            sums = sums.convert("sitofp", F32)
-            sums = sums * self.term("scale").at(first * 4).load(sums.type)
+        place = self.output(row).at(first * 4)
+        if self.layer.pauses:
+            values = sums.convert("bitcast", F32)
+        elif sums.element == F32:
+            values = self.rectified(first, sums)
+        else:
+            sums = (sums + place.load(sums.type) if self.layer.resumes else sums).convert("sitofp", F32)
+            values = self.rectified(first, sums * self.term("scale").at(first * 4).load(sums.type))
         room = min(self.layer.out_stride, round_up(self.layer.outputs, sums.lanes))
-        self.output(row).at(first * 4).store_first(sums.lanes if whole else room - first, self.rectified(first, sums))
+        place.store_first(sums.lanes if whole else room - first, values)
 
     def rectified(self, first: Index, sums: Value) -> Value:
         """Add the bias, and apply the activations that cost next to nothing."""

@@ -80,6 +80,7 @@ int main(int argc, char **argv) {
                 for (int f = 0; f < MODEL_FEATURES; f++)
                     row[f] = samples[n * INPUTS + (features_first ? f * MODEL_WINDOW + time : time * MODEL_FEATURES + f)];
                 assert(model_push(stream, row, out, 1) == (time + 1 < MODEL_WINDOW ? MODEL_FILLING : MODEL_OK));
+                if (time % 2) assert(model_prepare(stream) == MODEL_OK);
             }
             check(out, n, 1);
         }
