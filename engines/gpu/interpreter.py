@@ -100,7 +100,7 @@ class Interpreter(nn.Module):
         looked_up = []
         for step in self._steps:
             last = self._chains[step][1].steps[-1] if step in self._chains else step
-            result = self._apply(step, *(values[source] for source in step.sources))
+            result = self._run(step, *(values[source] for source in step.sources))
             values[last] = result.reshape(batch, last.rows, last.width)
             if isinstance(step, g.Lookup):
                 looked_up.append(result.reshape(batch, step.size))
@@ -111,7 +111,7 @@ class Interpreter(nn.Module):
             outputs = outputs + (0 * found).sum(1, keepdim=True)
         return outputs
 
-    def _apply(self, step: g.Operation, x: Tensor, *others: Tensor) -> Tensor:
+    def _run(self, step: g.Operation, x: Tensor, *others: Tensor) -> Tensor:
         constants = self._constants[step]
         match step:
             case g.Gather():
@@ -131,11 +131,11 @@ class Interpreter(nn.Module):
                 patches = _gather(x, constants, -torch.inf if step.kind == "max" else 0.0)
                 patches = patches.reshape(-1, step.time.taps * step.across.taps, step.channels)
                 return patches.amax(1) if step.kind == "max" else patches.sum(1)
+        assert isinstance(step, g.Dense | g.Recurrent)
         product: Product = self.products[self._chains[step][0]]
         if isinstance(step, g.Recurrent):
             states = _recur(step, product, x.flip(1) if step.backwards else x, constants[0])
             return states.flip(1) if step.backwards else states
-        assert isinstance(step, g.Dense)
         return product(_gather(x, constants, 0.0).reshape(-1, step.layer.weight.shape[1]).contiguous())
 
 

@@ -101,7 +101,9 @@ def test_torch_sparse_serves_residuals_and_layer_norm(monkeypatch, tmp_path):
     graph, x = lower(write_residual(tmp_path / "model.onnx", "pre")), features(33, 10)
     assert interpreter.batch_sizes(graph, Options()) == [1, 10]
     assert [len(found.layers) for found in interpreter.chains_of(graph)] == [1, 2, 2, 1]
-    assert_matches(TorchSparseEngine(graph, Options())(x), graph, x, rounding=4e-3)
+    engine = TorchSparseEngine(graph, Options())
+    assert_matches(engine(x), graph, x, rounding=4e-3)
+    np.testing.assert_allclose(engine.module.to("cpu")(torch.tensor(x)), engine(x), atol=2e-3)
 
 
 def test_an_operation_with_no_gpu_code_is_refused_by_name(tmp_path):
