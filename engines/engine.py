@@ -16,6 +16,8 @@ from sparsegate.engines.tiers import Tier
 
 Floats = NDArray[np.float32]
 
+CARRIES = "engine.stream() takes one row at a time, and carries it"
+
 
 @dataclass(frozen=True)
 class Options:
@@ -25,6 +27,7 @@ class Options:
     window: int = 1  # rows in one sample
     features_first: bool = False  # a sample is (features, time), not (time, features)
     threads: int = 1
+    state: int = 0  # floats that end both a sample and its outputs. A stream starts them at 0, and feeds them back
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,10 @@ class Engine(ABC):
         samples = as_floats(features) if rows is None else self._samples_of(rows)
         if samples.shape[1:] != self.input_shape or not samples.ndim:
             wanted = ", ".join(map(str, self.input_shape))
-            raise BadFeatures(f"the engine takes features of shape (batch, {wanted}), and got {samples.shape}")
+            raise BadFeatures(
+                f"the engine takes features of shape (batch, {wanted}), and got {samples.shape}"
+                + f". The last {self.options.state} are its state: {CARRIES}" * bool(self.options.state)
+            )
         shape = (len(samples), self.outputs)
         if out is None:
             return samples, np.empty(shape, np.float32)
@@ -83,6 +89,8 @@ class Engine(ABC):
 
     def _samples_of(self, rows: Floats) -> Floats:
         window = self.options.window
+        if self.options.state:
+            raise BadFeatures(f"named features leave out this model's state: {CARRIES}")
         if rows.ndim == 2 and window == 1:
             rows = rows[:, None]
         if rows.shape[1:-1] != (window,):
@@ -96,7 +104,7 @@ class Engine(ABC):
     def checked_row(self, row: Any) -> Floats:
         """One contiguous row, for a stream."""
         named = by_name(row, self.feature_names)
-        values, features = as_floats(row) if named is None else named, self.row_features
+        values, features = as_floats(row) if named is None else named, self.stream_features
         if values.shape != (features,):
             raise BadFeatures(f"the stream takes rows of shape ({features},), and got {values.shape}")
         return values
@@ -108,17 +116,25 @@ class Engine(ABC):
         """
         if self.rule is None:
             raise Unsupported("there is no built-in decision rule: [decision] names a function, so call that")
-        rows = as_floats(outputs)
-        if rows.ndim not in (1, 2) or rows.shape[-1] != self.outputs or not np.isfinite(rows).all():
+        rows, width = as_floats(outputs), self.stream_outputs
+        if rows.ndim not in (1, 2) or rows.shape[-1] != width or not np.isfinite(rows).all():
             raise BadFeatures(
-                f"decide takes rows of {self.outputs} finite outputs, and got {np.array2string(rows, threshold=9)}"
+                f"decide takes rows of {width} finite outputs, and got {np.array2string(rows, threshold=9)}"
             )
-        positions = self.rule.decide(rows.reshape(-1, self.outputs), previous)
+        positions = self.rule.decide(rows.reshape(-1, width), previous)
         return positions if rows.ndim == 2 else float(positions[0])
 
     @cached_property
     def row_features(self) -> int:
         return math.prod(self.input_shape) // self.options.window
+
+    @cached_property
+    def stream_features(self) -> int:
+        return self.row_features - self.options.state
+
+    @cached_property
+    def stream_outputs(self) -> int:
+        return self.outputs - self.options.state
 
     @abstractmethod
     def layers(self) -> list[LayerRun]:

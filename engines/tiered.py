@@ -13,6 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from sparsegate.engines import cpu
+from sparsegate.engines.carried import CarriedState
 from sparsegate.engines.engine import Engine, Floats, Options, Stream, non_finite, rows_of
 from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.spec import EngineSpec
@@ -81,6 +82,8 @@ class TieredEngine(Engine):
             self._later_tiers.reset_tier_counts()
 
     def stream(self) -> Stream:
+        if self.options.state:
+            return CarriedState(self)
         return WholeWindows(self, f"the {self.target} engine does not cache between windows")
 
     def close(self) -> None:

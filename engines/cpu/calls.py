@@ -8,6 +8,7 @@ from functools import partial
 
 from sparsegate.engines.cpu import ir, ticks
 from sparsegate.engines.cpu.abi import Status
+from sparsegate.engines.cpu.carried import CarriedState
 from sparsegate.engines.cpu.codegen import Model, ModelCode, Routine
 from sparsegate.engines.cpu.data import Data, HotData
 from sparsegate.engines.cpu.hand_over import Queue, QueueLayout
@@ -61,15 +62,22 @@ class Calls:
             self.slot_bytes = self._queue_start + self._queue.size
 
         def decide(outputs: Value, previous: Value) -> Value:
-            return decision.position(rule, self._outputs, outputs, previous)
+            return decision.position(rule, self._outputs - options.state, outputs, previous)
 
         self._in_range = ir.define(isa, self._emit_in_range, [POINTER, POINTER, I64], inline=True)
         self._answer = ir.define(isa, self._emit_answer, [POINTER] * 4 + [I64] * 2, inline=True)
+        run = ir.define(isa, self._run, CALL)
+        push: Callable[..., Index] = self._push
+        if state := options.state:
+            sizes = self._inputs - state, self._outputs - state, state
+            carried = CarriedState(*sizes, Stream.size(len(models)), isa.lanes)
+            push, self.stream_bytes, self.stream_reason = partial(carried.push, run), carried.stream_bytes, None
+            self._ticks = None  # its stream has no cache to prepare
         self._prepare = ir.define(isa, self._emit_prepare, [POINTER])
         self.functions = {
             "prepare": self._prepare,
-            "run": ir.define(isa, self._run, CALL),
-            "push": ir.define(isa, self._push, CALL),
+            "run": run,
+            "push": ir.define(isa, push, CALL),
             "tier_of": ir.define(isa, self._tier_of, [POINTER] * 2),
             "decide": ir.define(isa, decide, [POINTER, F64]),
         }

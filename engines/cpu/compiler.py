@@ -47,7 +47,7 @@ class Compiled:
         shared: dict[tuple[Model, Isa], ModelCode] = {}
         calls = [Calls(models, options, rule, path, self._data, shared) for path in paths]
         self.description = _description(models, calls)
-        exports = Exports(calls, self.description, identity, feature_names, options.window, test_samples, self._data)
+        exports = Exports(calls, self.description, identity, feature_names, options, test_samples, self._data)
         machine = "aarch64" if "neon" in paths[0].features else "x86_64"
         self._self_test, self._object = exports.self_test, machine_code.object_file(exports.functions, machine)
 
@@ -60,8 +60,10 @@ class Compiled:
 
     def record_self_test(self, samples: Floats) -> None:
         """Keep the outputs that this host gives. A sample that the engine refuses is left out."""
-        engine, answers = self.engine(), {}
+        engine, answers, samples = self.engine(), {}, samples.copy()
         for number, sample in enumerate(samples):
+            if self._options.state and not answers:  # the first also goes through a new stream
+                sample[-self._options.state :] = 0
             with suppress(BadFeatures):
                 answers[number] = engine(sample[None])[0]
         self._self_test.record(self._data, samples[list(answers)], np.array(list(answers.values())), self._options)
@@ -131,7 +133,9 @@ def _check(models: Sequence[Model], spec: EngineSpec) -> None:
             raise Unsupported(f"the {model.name} tier's range is not of the {features} features of a row")
         if model.near_ties and {len(face) for region in model.near_ties.regions for face in region} != {outputs + 1}:
             raise Unsupported(f"the {model.name} tier's near ties are not those of a model of {outputs} outputs")
-    if spec.rule and not spec.rule.fits(outputs):
+    if (state := spec.options.state) and not (window == len(shape) == 1 and 0 < state < min(features, outputs)):
+        raise Unsupported(f"a model from {shape} to {outputs} outputs cannot carry a state of {state} for each row")
+    if spec.rule and not spec.rule.fits(outputs - state):
         raise Unsupported(f"the decision rule does not fit a model of {outputs} outputs")
 
 

@@ -136,7 +136,7 @@ class CpuStream:
 
     def __init__(self, engine: CpuEngine) -> None:
         self.reason, self._engine, self._handle = engine.description.stream_reason, engine, engine.model.stream()
-        sizes = (engine.row_features,), engine.outputs
+        sizes = (engine.stream_features,), engine.stream_outputs
         self._call = python_call(engine.library, "model_push", self._handle.address, *sizes, owner=self._handle)
         # It keeps the GIL, as `push` does.
         self._prepare = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(engine.library.address("model_prepare"))
@@ -163,7 +163,8 @@ class CpuStream:
 
     def native(self) -> NativePush:
         engine, (push, reset) = self._engine, map(self._engine.library.address, ("model_push", "model_reset"))
-        return NativePush(push, self._handle.address, engine.row_features, engine.outputs, engine, reset, self)
+        sizes = engine.stream_features, engine.stream_outputs
+        return NativePush(push, self._handle.address, *sizes, engine, reset, self)
 
 
 @functools.cache

@@ -63,19 +63,20 @@ class Exports:
         description: Description,
         identity: str,
         feature_names: Sequence[str],
-        window: int,
+        options: Options,
         test_samples: int,
         data: Data,
     ) -> None:
-        self._paths, self._data, self._tiers, self._window = paths, data, len(description.tiers), window
+        self._paths, self._data, self._tiers = paths, data, len(description.tiers)
+        self._window, self._state = window, state = options.window, options.state
         inputs, outputs = int(np.prod(description.input_shape)), description.outputs
         self.self_test = SelfTest(len(data.content), test_samples, inputs, outputs)
         data.append(bytes(self.self_test.starts()[-1] - len(data.content)))
         self._copies = {path: data.offset(path.hot.copies) for path in paths}
         self._weight_bytes, self.functions = len(data.content), [python_entry()]
 
-        numbers = {"abi": abi.VERSION, "window": window, "features": inputs // window, "outputs": outputs}
-        for name, number in (numbers | {"tiers": self._tiers}).items():
+        numbers = {"abi": abi.VERSION, "window": window, "features": inputs // window - state, "state": state}
+        for name, number in (numbers | {"outputs": outputs - state, "tiers": self._tiers}).items():
             self._export(f"model_{name}", partial(ir.as_value, number))
         self._export("model_identity", partial(data.text, identity))
         self._export("model_feature_name", partial(self._name, feature_names), I64)
@@ -167,16 +168,16 @@ class Exports:
         count, out = data.at(test.offset).load(I64), handle.at(OpenModel.size(0))
         samples, expected, rows, _ = map(data.at, test.starts())
 
-        def check(status: Value, first: Index, answers: Index) -> None:
-            differs = ir.call("memcmp", I32, out, expected.at(first * test.outputs * 4), answers * test.outputs * 4)
+        def check(status: Value, first: Index, floats: Index) -> None:
+            differs = ir.call("memcmp", I32, out, expected.at(first * test.outputs * 4), floats * 4)
             wrong.value |= status | differs.differs(0).bits()
 
-        check(model["run"].invoke(handle, samples, out, count), 0, count)
+        check(model["run"].invoke(handle, samples, out, count), 0, count * test.outputs)
         with ir.loop(count) as number:
-            check(model["run"].invoke(handle, samples.at(number * test.inputs * 4), out, 1), number, 1)
+            check(model["run"].invoke(handle, samples.at(number * test.inputs * 4), out, 1), number, test.outputs)
         stream = self._open_stream(handle)
         with ir.when(stream.differs(0) & (count > 0)):
-            check(model["push"].invoke(stream, rows, out, self._window), 0, 1)
+            check(model["push"].invoke(stream, rows, out, self._window), 0, test.outputs - self._state)
         self._close_stream(stream.convert("inttoptr", POINTER))
         self._reset_counts(handle)
         status = wrong.value.differs(0).select(Status.SELF_TEST_FAILED.value, Status.DONE.value)

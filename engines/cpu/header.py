@@ -17,8 +17,9 @@ def write(spec: EngineSpec, description: abi.Description, folder: Path) -> None:
         abi=abi.VERSION,
         identity=spec.identity,
         window=spec.options.window,
-        features=math.prod(description.input_shape) // spec.options.window,
-        outputs=description.outputs,
+        features=math.prod(description.input_shape) // spec.options.window - spec.options.state,
+        outputs=description.outputs - spec.options.state,
+        state=spec.options.state,
         layout="feature by feature, each oldest first" if spec.options.features_first else "row by row, oldest first",
         feature_names="".join(f" \\\n    {_literal(name)}," for name in spec.feature_names),
     )

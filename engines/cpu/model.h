@@ -18,6 +18,7 @@ extern "C" {
 #define MODEL_WINDOW $window /* rows in a sample, which is laid out $layout */
 #define MODEL_FEATURES $features /* floats in a row */
 #define MODEL_OUTPUTS $outputs /* floats in an answer */
+#define MODEL_STATE $state /* floats that a stream carries from each row to the next */
 #define MODEL_FEATURE_NAMES /* in the order of a row */$feature_names
 
 int64_t model_abi(void);
@@ -25,6 +26,7 @@ const char *model_identity(void); /* a SHA-256 of the models, their ranges, the 
 int64_t model_window(void);
 int64_t model_features(void);
 int64_t model_outputs(void);
+int64_t model_state(void);
 const char *model_feature_name(int64_t feature); /* UTF-8, or NULL past the last */
 
 enum model_status {
@@ -48,7 +50,8 @@ const char *model_instruction_set(const model *);
 void model_close(model *); /* after its last call and its last push. NULL is ignored */
 
 /* Reads `samples` x MODEL_WINDOW x MODEL_FEATURES floats, and writes `samples` x MODEL_OUTPUTS finite ones.
- * Use `out` only after MODEL_OK. It may overlap `features`. Any number of threads may call at once. */
+ * Use `out` only after MODEL_OK. It may overlap `features`. Any number of threads may call at once.
+ * MODEL_STATE more floats follow each sample and each answer: the state before the row, all 0 at first, and after it. */
 int64_t model_run(model *, const float *features, float *out, int64_t samples);
 
 /* A stream keeps the latest window, and computes only what a new row changes. It serves one thread at a time. */
@@ -56,9 +59,10 @@ model_stream *model_stream_open(model *); /* NULL if there is no memory */
 void model_stream_close(model_stream *);  /* NULL is ignored */
 
 /* Takes `count` rows of MODEL_FEATURES floats, oldest first. After MODEL_OK, `out` holds the bits that model_run gives
- * for the window that ends with the last of them. After MODEL_NOT_FINITE, none of the rows was taken. */
+ * for the window that ends with the last of them. After MODEL_NOT_FINITE, none of the rows was taken.
+ * A model with a state answers every row, and the stream carries the state. A row that overflows is not taken. */
 int64_t model_push(model_stream *, const float *rows, float *out, int64_t count);
-int64_t model_reset(model_stream *); /* forgets every row, as after a gap in the data. Gives MODEL_OK */
+int64_t model_reset(model_stream *); /* forgets every row and the state, as after a gap in the data. Gives MODEL_OK */
 
 /* For the idle time after an answer: does all the work that does not need the next row, so that the next model_push
  * answers sooner. Without it, model_push does that work too, to the same bits. Gives MODEL_OK. */

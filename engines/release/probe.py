@@ -19,7 +19,8 @@ def replay(engine: Engine, inputs: Floats, large: bool) -> dict[str, Floats]:
     """The outputs of each way to call the engine. Only a `large` batch is sure to be shared between threads."""
     options = engine.options
     stream, streamed = engine.stream(), []
-    for rows in rows_of(inputs[:STREAMED_WINDOWS], options):
+    windows = rows_of(inputs[:STREAMED_WINDOWS], options)
+    for rows in [inputs[:, : engine.stream_features]] if options.state else windows:
         stream.reset()
         streamed.append(np.array([stream.push(np.ascontiguousarray(row)) for row in rows][-1]).reshape(-1))
     ways = {
