@@ -28,7 +28,7 @@ def open_job(release: Release, checkpoint: Path, config: Path | None, data: Path
     if checkpoint.is_file() and release.manifest.checkpoint_sha256 not in (None, sha256(checkpoint)):
         raise BadInput(f"{release.folder} was not built from {checkpoint}: give its own checkpoint, or none")
     job = Job.open(checkpoint, config, data)
-    if (shape := tuple(job.config.model.input_shape)) != release.manifest.input_shape:
+    if (shape := job.input_shape) != release.manifest.input_shape:
         raise BadInput(f"[model] input_shape is {shape}, and {release.folder} takes {release.manifest.input_shape}")
     return job
 

@@ -1,6 +1,7 @@
 """The typed config, read from the TOML file beside a checkpoint."""
 
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ from sparsegate.engines.targets import backend
 from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.compress.settings import CompressSettings
 from sparsegate.exporter.marks import refuse_marks
-from sparsegate.exporter.models.settings import ModelSettings
+from sparsegate.exporter.models.settings import POSITION, ModelSettings
 from sparsegate.parity.data.settings import DataSettings
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.rules import CostSettings, DecisionSettings, GateSettings, LabelSettings
@@ -54,6 +55,33 @@ class Config(Section):
     gate: GateSettings = GateSettings()
     compress: CompressSettings = CompressSettings()
     build: BuildSettings = BuildSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _inputs_name_the_features(cls, given: Any) -> Any:
+        with suppress(ValidationError, KeyError, TypeError, AttributeError):  # each section reports its own faults
+            inputs, data = ModelSettings.model_validate(given["model"]).inputs, given["data"]
+            if inputs and not any(data.get(key) for key in ("features", "levels", "function")):
+                entries = {entry: None for own in inputs.values() for entry in own.entries if entry != POSITION}
+                return given | {"data": data | {"features": list(entries)}}
+        return given
+
+    @model_validator(mode="after")
+    def _model_fits_the_rest(self) -> Self:
+        model, rule = self.model, self.decision
+        if model.inputs and self.data.layout:
+            raise ValueError("[data] layout is for input_shape. With [model] inputs, each has its own features_first")
+        if model.carries_state and self.data.window > 1:
+            raise ValueError("with a state or a previous position, a model takes one row: set [data] window = 1")
+        if model.takes_position and rule.positions is None and rule.entry is None:
+            raise ValueError(f"{POSITION} is worked out inside the engine, so [decision] needs positions or entry")
+        if model.carries_state and (self.compress.loss == "classic" or not self.compress.distill):
+            raise ValueError("labels cannot teach a state: leave [compress] loss and distill at their defaults")
+        if model.ensemble and self.compress.initial_weights:
+            raise ValueError("[compress] initial_weights is one checkpoint, so it does not go with [model] ensemble")
+        if model.average == "probabilities" and rule.outputs == "logits":
+            raise ValueError('[model] average = "probabilities" gives probabilities: say so in [decision] outputs')
+        return self
 
     @model_validator(mode="after")
     def _bars_pay_a_fee(self) -> Self:

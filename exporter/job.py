@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import weakref
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -22,16 +22,18 @@ from sparsegate.exporter.compress.data import TrainingData
 from sparsegate.exporter.config import Config, read_config
 from sparsegate.exporter.export.to_onnx import export_onnx
 from sparsegate.exporter.hashes import rows_sha256, weights_sha256
+from sparsegate.exporter.models.assemble import live_model, state_width
 from sparsegate.exporter.models.load import load_model
-from sparsegate.exporter.models.outputs import EXAMPLES, standardise
 from sparsegate.exporter.progress import Progress, silent
+from sparsegate.exporter.samples import integer_columns, model_samples, with_categories
 from sparsegate.exporter.user_sources import Sources, sources
 from sparsegate.parity.data.arrays import Range
 from sparsegate.parity.data.market import Floats, Market, Rows, Samples, StoredMarket
-from sparsegate.parity.data.read import open_market, samples_of
+from sparsegate.parity.data.read import open_market
 from sparsegate.parity.data.sampling import in_memory
 from sparsegate.parity.data.splits import Split, StoredSplit, complete_rows, split
 from sparsegate.parity.errors import BadInput
+from sparsegate.parity.gate.carried import with_states, without_states
 from sparsegate.parity.gate.ledger import Ledger
 from sparsegate.parity.gate.paths import run_batched
 from sparsegate.parity.rules import Rules
@@ -50,6 +52,10 @@ class Job:
     market: Market  # the same if they are few, and else a sample of them
     split: Split
     checkpoint: Path | None = None
+    # `stored` and `market` as the model is fed them, with its state after each row's features.
+    fed_stored: StoredMarket = field(init=False)
+    fed: Market = field(init=False)
+    input_shape: tuple[int, ...] = field(init=False)
     rules: Rules = field(init=False)
     options: Options = field(init=False)
     notes: list[str] = field(init=False)
@@ -64,37 +70,51 @@ class Job:
         config = config or checkpoint.with_suffix(".toml")
         settings, root = read_config(config), config.parent
         rows = cache(lambda: _read(settings, root, data))
-        dense = load_model(checkpoint, settings.model, root, lambda: _every_sample(settings, rows().market))
+        model, rule = settings.model, settings.decision
+        dense = load_model(checkpoint, model, root, lambda: _every_sample(settings, rows().market), rule)
         return cls(settings, root, dense, *rows(), checkpoint)
 
     @classmethod
     def of(cls, config: Config, root: Path, dense: nn.Module, data: DataFrame | Path | None) -> Self:
         rows = _read(config, root, data)
-        examples = _every_sample(config, rows.market).spread(EXAMPLES)
-        return cls(config, root, standardise(dense, config.model.input_shape, config.model.output, examples), *rows)
+        dense = live_model(dense, config.model, _every_sample(config, rows.market), config.decision)
+        return cls(config, root, dense, *rows)
 
     def __post_init__(self) -> None:
         config, data = self.config, self.config.data
         self.rules = Rules(config.decision, config.costs, config.labels, config.gate, self.root, data.horizon)
-        samples = _every_sample(config, self.market)
+        integers, self.fed_stored, self.fed = integer_columns(config, self.stored), self.stored, self.market
+        if state := state_width(self.dense):
+            self.fed_stored = with_states(self.stored, self.run_dense, state)
+            self._take_sample()
+        self.fed = with_categories(config, _every_sample(config, self.fed), self.run_dense, integers)
+        self.fed_stored = replace(self.fed_stored, categories=self.fed.categories)
+        samples = _every_sample(config, self.fed)
+        self.input_shape = samples.shape
         sizes = tuple(sorted({*Options().batch_sizes, config.build.optimize_for.batch}))
-        self.options = Options(sizes, data.window, samples.features_first)
-        found = preflight.check(config, self.rules, self.run_dense, samples, self.split)
+        self.options = Options(sizes, data.window, samples.features_first, state=state)
+        found = preflight.check(config, self.rules, self.run_dense, self.market, samples, self.split)
         self.notes, self.outputs, self.gives_probabilities = found.notes, found.outputs, found.gives_probabilities
 
     def on(self, other: StoredSplit) -> Self:
         """The same job with another split of the stored rows, and with a sample of that."""
         if other is self.stored_split:
             return self
-        job, data = copy(self), self.config.data
+        job = copy(self)
         vars(job).pop("training_data", None)
         job.stored_split, job.dense_onnx = other, self.dense_onnx
         if self.stored is self.market:
             job.split = Split(other.calibration[:], other.selection[:], other.gate[:], other.notes)
         else:
-            job.market, job.split = in_memory(self.stored, other, data.window, data.horizon)
-            job._dense_outputs = {}
+            job._take_sample()
         return job
+
+    def _take_sample(self) -> None:
+        self.fed, self.split = in_memory(
+            self.fed_stored, self.stored_split, self.config.data.window, self.config.data.horizon
+        )
+        if len(self.fed) < len(self.stored) or self.market is not self.stored:
+            self.market, self._dense_outputs = without_states(self.fed), {}
 
     @property
     def unseen(self) -> bool:
@@ -143,12 +163,11 @@ class Job:
         if compress.initial_weights is None:
             return None
         model = self.config.model.model_copy(update={"key": compress.initial_key})
-        return load_model(
-            self.root / compress.initial_weights, model, self.root, lambda: self.samples(self.split.calibration)
-        )
+        samples = partial(model_samples, self.config, self.market, self.split.calibration)
+        return load_model(self.root / compress.initial_weights, model, self.root, samples, self.config.decision)
 
     def samples(self, rows: Rows) -> Samples:
-        return samples_of(self.market, rows, self.config.data, self.config.model.input_shape)
+        return model_samples(self.config, self.fed, rows)
 
     def run_dense(self, features: Floats) -> Floats:
         return run_module(self.dense, features)
@@ -184,4 +203,4 @@ def _read(config: Config, root: Path, source: DataFrame | Path | None) -> _Rows:
 
 
 def _every_sample(config: Config, market: Market) -> Samples:
-    return samples_of(market, complete_rows(market, config.data.window)[:], config.data, config.model.input_shape)
+    return model_samples(config, market, complete_rows(market, config.data.window)[:])

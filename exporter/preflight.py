@@ -37,20 +37,24 @@ def check_simulated(config: Config, market: StoredMarket) -> None:
         raise BadInput(f"{market.source} is simulated, and only the demo's model is gated on simulated data")
 
 
-def check(config: Config, rules: Rules, dense: Model, samples: Samples, split: Split) -> Preflight:
+def check(config: Config, rules: Rules, dense: Model, market: Market, samples: Samples, split: Split) -> Preflight:
     """`samples` are all those that have a whole window."""
-    market = samples.market
+    state = samples.market.state
     notes = [check_recorded(dense, samples, rules)]
     if market.simulated:
         notes.insert(0, "The data is simulated, so this result says nothing about any real market.")
     refuse_leaks(market, rules.horizon)
 
     inputs = replace(samples, rows=split.calibration).spread(BATCH)
-    outputs = dense(inputs)
+
+    def served(some: Floats) -> Floats:
+        return dense(some)[:, : -state or None]
+
+    outputs = served(inputs)
     finite = outputs[np.isfinite(outputs).all(1)]  # the gate says where the others are
     if len(finite):
         rules.check(finite)
-        _check_meaning(rules.decision, dense, inputs, finite)
+        _check_meaning(rules.decision, served, inputs, finite)
     notes += check_direction(
         market,
         split.calibration,

@@ -42,7 +42,9 @@ def _reaching_each_tier(engine: Engine, inputs: Floats) -> dict[str, Floats]:
     Stored records depend on these very samples, so the steps are part of the release format.
     """
     found: dict[str, Floats] = {}
-    samples = inputs[:SCALED_SAMPLES]
+    samples, steps = inputs[:SCALED_SAMPLES], np.full_like(inputs[:1], STEP)
+    if engine.tiers and (proven := engine.tiers[0].proven_range):  # a category must stay one
+        rows_of(steps, engine.options)[..., np.equal(proven.inverse_scale, 0)] = 1
     for _ in range(MOST_STEPS):
         if len(engine.tiers) < 2 or engine.tiers[-1].name in found or not np.isfinite(samples).all():
             break
@@ -50,7 +52,7 @@ def _reaching_each_tier(engine: Engine, inputs: Floats) -> dict[str, Floats]:
         for place in np.unique(places[places > 0]):
             found.setdefault(engine.tiers[place].name, samples[places == place])
         with np.errstate(over="ignore"):
-            samples = samples * STEP
+            samples = samples * steps
     return found
 
 

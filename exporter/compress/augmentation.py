@@ -2,7 +2,8 @@
 
 Real rows alone are too few, and the market that the engine meets has moved on from them. So each is blended with
 another, shifted and jittered, and a few are scaled outwards. The dense model labels whatever comes out.
-No feature leaves its range in the data, where the model might take the logarithm of a negative size.
+No feature leaves its range in the data, where the model might take the logarithm of a negative size,
+and a category stays as it is.
 """
 
 from collections.abc import Callable, Iterator
@@ -37,6 +38,7 @@ class Augmenter:
         self._low, self._high = (_as_sample(row, samples) for row in (regimes.low, regimes.high))
         self._center, self._scale = (_as_sample(row, samples) for row in (regimes.center, regimes.scale))
         self._feature = _as_sample(np.arange(len(regimes.center), dtype=np.float32), samples).long()
+        self._is_category = torch.isin(self._feature, torch.tensor(samples.market.categories, dtype=torch.long))
 
     def real(self, count: int, random: np.random.Generator) -> Tensor:
         return self._fetch(self.regimes.mixed(count, random))
@@ -61,7 +63,7 @@ class Augmenter:
         scaled = (real - self._center) / self._scale * factor.where(chosen[:, self._feature], 1)
         radius = scaled.flatten(1).square().mean(dim=1).sqrt().view(each)
         moved = self._center + self._scale * scaled * (max(self.regimes.radius, USUAL_RADIUS) / radius).clamp(max=1)
-        return moved.clamp_(self._low, self._high).to(best_device())
+        return real.where(self._is_category, moved.clamp_(self._low, self._high)).to(best_device())
 
     def furthest(self, count: int, size: int, random: np.random.Generator) -> Iterator[Tensor]:
         """Batches of real samples: the furthest of each stratum, and up to `count` more from all the regimes."""
@@ -79,7 +81,7 @@ class Augmenter:
         change, low, high = self._change_and_range.to(device, non_blocking=True)
         blended = one.lerp(other, BLEND * blend)
         moved: Tensor = blended + SHIFT * shift * (other - third) + JITTER * jitter * change * noise
-        return moved.clamp_(blended.minimum(low), blended.maximum(high))
+        return one.where(self._is_category.to(device), moved.clamp_(blended.minimum(low), blended.maximum(high)))
 
     def _fetch(self, which: Rows) -> Tensor:
         return torch.from_numpy(self.samples[which])

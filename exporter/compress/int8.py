@@ -20,6 +20,7 @@ class Int8Layer(nn.Module):
     def __init__(self, source: Weighted, integers: Tensor, weight_scale: Tensor, steps: Tensor, offset: Tensor) -> None:
         """`integers` times `weight_scale` weigh inputs that are counted in `steps`. `offset` joins the bias."""
         super().__init__()
+        vars(self).update({name: value for name, value in vars(source).items() if name in source.__constants__})
         self.convolution = None if isinstance(source, nn.Linear) else _Convolution(source)
         self.channels_first = (-1, *[1] * (integers.dim() - 2))
         input_scale = steps.median()

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from sparsegate.exporter.compress.data import Batch
 from sparsegate.exporter.compress.settings import CompressSettings
+from sparsegate.exporter.models.assemble import state_width
 from sparsegate.parity.errors import BadInput
 
 Loss = Callable[[nn.Module, Batch], Tensor]
@@ -35,8 +36,17 @@ class Logits:
         return cls(outputs.shape[1] > 1 and bool((outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < 1e-4).all()))
 
     @classmethod
-    def balanced(cls, outputs: Tensor) -> Self:
-        """With a gain for each output that varies much less than the others, which would otherwise drown it."""
+    def balanced(cls, outputs: Tensor, state: int = 0) -> Self:
+        """With a gain for each output that varies much less than the others, which would otherwise drown it.
+
+        The last `state` outputs together count as much as those that are served.
+        """
+        if state:
+            served, carried = outputs[:, :-state], outputs[:, -state:]
+            own = cls.balanced(served).gains
+            own = torch.ones_like(served[0]) if own is None else own
+            gain = (served * own).std(dim=0).norm() / carried.std(dim=0).norm()
+            return cls(False, torch.cat([own, gain.nan_to_num(1, 1).expand(state)]))
         plain, spreads = cls.of(outputs), outputs.std(dim=0, correction=0)
         varies = spreads > 1e-6 * outputs.abs().amax(dim=0)
         gains = (LEAST_SPREAD * spreads.max() / spreads).where(varies, 1).clamp(min=1)
@@ -89,7 +99,7 @@ def distillation(dense: nn.Module, examples: Tensor, settings: CompressSettings)
     """The loss that `[compress] loss` names, with `dense` as the teacher."""
     with torch.no_grad():
         shown = outputs_of(dense, examples)
-    logits = Logits.balanced(shown) if settings.loss == "logits" else Logits.of(shown)
+    logits = Logits.balanced(shown, state_width(dense)) if settings.loss == "logits" else Logits.of(shown)
     teacher = copy.deepcopy(dense).eval()
     if settings.loss == "classic" and shown.shape[1] == 1:
         raise BadInput('[compress] loss = "classic" needs classes, and the model gives one score: use "logits".')

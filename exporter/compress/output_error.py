@@ -31,7 +31,7 @@ class OutputError:
             raise BadInput(
                 "the model gives NaN or infinity on the calibration rows. Check the features' order and scale."
             )
-        self.logits = Logits.balanced(outputs)
+        self.logits = Logits.balanced(outputs, augmenter.samples.market.state)
         self._expected = self.logits(outputs)
         spreads = _mean_distances(self._expected - self._expected[:half].mean(dim=0))
         self._spreads = spreads.where(spreads > 0, 1)

@@ -1,6 +1,6 @@
 """Make a model's forward give one float32 table, without changing its class."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
+
+from sparsegate.exporter.models.inputs import Input
 
 
 def items_of(returned: object) -> dict[Any, Any]:
@@ -28,26 +30,41 @@ def items_of(returned: object) -> dict[Any, Any]:
 
 
 def run_in_float32(model: nn.Module) -> None:
-    vars(model).update(sparsegate_float32=True, forward=partial(_forward, model))
+    vars(model).update(sparsegate_float32=True, forward=partial(call_forward, model))
+
+
+def take_inputs(model: nn.Module, inputs: tuple[Input, ...]) -> None:
+    vars(model).update(sparsegate_inputs=inputs, forward=partial(call_forward, model))
 
 
 def give_a_table(model: nn.Module, output: int | str | None) -> None:
-    vars(model).update(sparsegate_output=output, forward=partial(_forward_as_table, model))
+    vars(model)["forward"] = partial(on_a_batch, partial(_served_item, model, output))
 
 
-def _forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    with _Float32() if "sparsegate_float32" in vars(model) else nullcontext():
-        return type(model).forward(model, *args, **kwargs)
+def call_forward(model: nn.Module, samples: Tensor, **given: Any) -> Any:
+    """The class's own forward, with the arguments that it takes in place of one tensor."""
+    own = vars(model)
+    inputs = {each.name: each.of(samples) for each in own.get("sparsegate_inputs", ())}
+    with _Float32() if "sparsegate_float32" in own else nullcontext():
+        if not given and "sparsegate_first_state" in own:
+            given = own["sparsegate_first_state"](samples)
+        return type(model).forward(model, *([] if inputs else [samples]), **inputs, **given)
 
 
-def _forward_as_table(model: nn.Module, features: Tensor) -> Tensor:
-    if not torch.compiler.is_exporting() and features.shape[0] == 1:
-        # squeeze() would take the batch axis of a lone sample for one of its own.
-        return _forward_as_table(model, torch.cat([features, features]))[:1]
-    outputs = _forward(model, features)
-    outputs = outputs if isinstance(outputs, Tensor) else items_of(outputs)[vars(model)["sparsegate_output"]]
-    table: Tensor = outputs.unsqueeze(1) if outputs.dim() == 1 else outputs.flatten(1)
-    return table
+def on_a_batch(forward: Callable[[Tensor], Tensor], samples: Tensor) -> Tensor:
+    """squeeze() would take the batch axis of a lone sample for one of its own."""
+    if not torch.compiler.is_exporting() and samples.shape[0] == 1:
+        return forward(torch.cat([samples, samples]))[:1]
+    return forward(samples)
+
+
+def as_table(outputs: Tensor) -> Tensor:
+    return outputs.unsqueeze(1) if outputs.dim() == 1 else outputs.flatten(1)
+
+
+def _served_item(model: nn.Module, output: int | str | None, samples: Tensor) -> Tensor:
+    returned = call_forward(model, samples)
+    return as_table(returned if isinstance(returned, Tensor) else items_of(returned)[output])
 
 
 class _Float32(TorchFunctionMode):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsegate.exporter.models.baking import copy_of
-from sparsegate.exporter.models.replace import replace_layer
+from sparsegate.exporter.models.replace import linear_of, replace_layer
 
 
 class Attention(nn.Module):
@@ -17,8 +17,8 @@ class Attention(nn.Module):
     def __init__(self, source: nn.MultiheadAttention) -> None:
         super().__init__()
         self.batch_first, self.num_heads, self.head_dim = source.batch_first, source.num_heads, source.head_dim
-        self.in_proj = _linear(source.in_proj_weight, source.in_proj_bias)
-        self.out_proj = _linear(source.out_proj.weight, source.out_proj.bias)
+        self.in_proj = linear_of(source.in_proj_weight, source.in_proj_bias)
+        self.out_proj = linear_of(source.out_proj.weight, source.out_proj.bias)
         self.train(source.training)
 
     def forward(
@@ -65,13 +65,6 @@ def explicit_attention(model: nn.Module) -> nn.Module:
         if standard and isinstance(layer, nn.MultiheadAttention) and layer.bias_k is None and not layer.add_zero_attn:
             replace_layer(model, layer, Attention(layer))
     return model
-
-
-def _linear(weight: nn.Parameter | Tensor, bias: nn.Parameter | None) -> nn.Linear:
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    layer.weight = nn.Parameter(weight.detach())
-    layer.register_parameter("bias", bias)
-    return layer
 
 
 def _additive(mask: Tensor) -> Tensor:

@@ -9,13 +9,15 @@ from torch import Tensor, nn
 
 from sparsegate.exporter.models.archive import is_archive, read_archive
 from sparsegate.exporter.models.arguments import with_attributes
+from sparsegate.exporter.models.assemble import assemble, member_of
 from sparsegate.exporter.models.blame import explain
 from sparsegate.exporter.models.checkpoint import COUNTERS, Weights, only_set, read_weight_sets, without_wrappers
-from sparsegate.exporter.models.outputs import EXAMPLES, standardise
+from sparsegate.exporter.models.ensemble import checkpoints_of
 from sparsegate.exporter.models.program import Program
 from sparsegate.exporter.models.settings import ModelSettings
 from sparsegate.parity.data.market import Samples
 from sparsegate.parity.errors import BadInput
+from sparsegate.parity.trading.decisions import DecisionSettings
 from sparsegate.parity.user_code import load_callable
 
 FREE_BATCH = " An archive needs a free batch size: export it with dynamic_shapes=({0: torch.export.Dim.AUTO},)."
@@ -23,12 +25,28 @@ TRAINING = re.compile(r"\w*(loss|criterion|metric)", re.IGNORECASE)  # what a tr
 
 
 def load_model(
-    checkpoint: Path, settings: ModelSettings, root: Path, samples: Callable[[], Samples] | None = None
+    checkpoint: Path,
+    settings: ModelSettings,
+    root: Path,
+    samples: Callable[[], Samples] | None = None,
+    rule: DecisionSettings | None = None,
 ) -> nn.Module:
     """The fp32 model on the CPU, in eval mode, returning (batch, outputs).
 
     It is tried on a few real `samples`. They are asked for last, because market data can take minutes to read.
     """
+    models = {path: _loaded(path, settings, root) for path in checkpoints_of(checkpoint, settings.ensemble, root)}
+    real, members = samples() if samples else None, []
+    for path, model in models.items():
+        try:
+            members.append(member_of(model, settings, real))
+        except BadInput as error:
+            did_not_run = isinstance(model, Program) and error.__cause__ is not None
+            raise BadInput(f"{path}: {error}{FREE_BATCH if did_not_run else ''}") from error
+    return assemble(members, settings, real, rule)
+
+
+def _loaded(checkpoint: Path, settings: ModelSettings, root: Path) -> nn.Module:
     if settings.class_ is not None:
         sets = read_weight_sets(checkpoint, settings.key and settings.key.partition(":")[0])
         model = _construct(settings.class_, settings, root)
@@ -41,12 +59,7 @@ def load_model(
             f"{checkpoint} holds only weights. Name their class in the config: [model] class = 'file.py:Name'"
         )
     _check_values(checkpoint, model)
-    examples = samples().spread(EXAMPLES) if samples else None
-    try:
-        return standardise(model, settings.input_shape, settings.output, examples)
-    except BadInput as error:
-        did_not_run = isinstance(model, Program) and error.__cause__ is not None
-        raise BadInput(f"{checkpoint}: {error}{FREE_BATCH if did_not_run else ''}") from error
+    return model
 
 
 def _construct(spec: str, settings: ModelSettings, root: Path) -> nn.Module:

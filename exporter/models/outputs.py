@@ -27,10 +27,7 @@ def standardise(
 
     Give real `examples`: random ones are no valid input to a logarithm or an embedding.
     """
-    name, rows = type(model).__name__, torch.randn(EXAMPLES, *input_shape, generator=torch.Generator().manual_seed(0))
-    if examples is not None and len(examples):
-        rows = torch.tensor(examples)[torch.arange(EXAMPLES) % len(examples)]
-    probe, others = rows.split(PROBE_ROWS)
+    name, (probe, others) = type(model).__name__, examples_or_noise(examples, input_shape).split(PROBE_ROWS)
     bake_weights(model.eval())
     refuse_required_state(model)
     _narrow_float64(model, probe)
@@ -56,6 +53,12 @@ def standardise(
             "track_running_stats=False."
         )
     return model
+
+
+def examples_or_noise(examples: Floats | None, shape: tuple[int, ...]) -> Tensor:
+    if examples is None or not len(examples):
+        return torch.randn(EXAMPLES, *shape, generator=torch.Generator().manual_seed(0))
+    return torch.tensor(examples)[torch.arange(EXAMPLES) % len(examples)]
 
 
 def _narrow_float64(model: nn.Module, probe: Tensor) -> None:
@@ -89,10 +92,15 @@ def _call(model: nn.Module, probe: Tensor) -> object:
         with torch.no_grad():
             return model(probe.clone())
     except Exception as error:
+        given = f"float32 features of shape {tuple(probe.shape)}"
+        check = "input_shape, which is one sample without the batch axis, and that forward takes one tensor with"
+        if inputs := vars(model).get("sparsegate_inputs"):
+            given = ", ".join(f"{own.name} of shape {(len(probe), *own.shape)}" for own in inputs)
+            check = "inputs, with each one's shape and whether it is an integer, and that forward takes"
+        first = " If it cannot start from None, set [model] initial_state." * ("sparsegate_first_state" in vars(model))
         raise BadInput(
-            f"{type(model).__name__} cannot run on float32 features of shape {tuple(probe.shape)}: {explain(error)}. "
-            "Check [model] input_shape, which is one sample without the batch axis, and that forward takes one "
-            "tensor with any batch size."
+            f"{type(model).__name__} cannot run on {given}: {explain(error)}. Check [model] {check} any batch size."
+            + first
         ) from error
 
 

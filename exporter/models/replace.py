@@ -18,3 +18,10 @@ def replace_layer(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
     for name, layer in list(model.named_modules(remove_duplicate=False)):
         if layer is old:
             model.set_submodule(name, new)
+
+
+def linear_of(weight: nn.Parameter | Tensor, bias: nn.Parameter | None) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    layer.weight = nn.Parameter(weight.detach())
+    layer.register_parameter("bias", bias)
+    return layer

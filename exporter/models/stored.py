@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from sparsegate.exporter.models.attention import Attention, explicit_attention
 from sparsegate.exporter.models.baking import bake_weights, copy_of
-from sparsegate.exporter.models.replace import replace_tensor
+from sparsegate.exporter.models.cells import Cells
+from sparsegate.exporter.models.replace import replace_layer, replace_tensor
 from sparsegate.parity.errors import BadInput
 
 FORMAT_VERSION = 1
@@ -27,6 +28,7 @@ def save_compressed(model: nn.Module, masks: Mapping[str, Tensor], path: Path) -
         "version": FORMAT_VERSION,
         "sizes": {name: _sizes(layer) for name, layer in model.named_modules()},
         "identities": [name for name, layer in layers if isinstance(layer, nn.Identity)],
+        "cells": [name for name, layer in model.named_modules() if isinstance(layer, Cells)],
         "explicit_attention": any(isinstance(layer, Attention) for layer in model.modules()),
     }
     copies = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
@@ -41,6 +43,9 @@ def load_compressed(path: Path, dense: nn.Module) -> tuple[nn.Module, dict[str, 
     model = explicit_attention(dense) if layout["explicit_attention"] else copy_of(dense)
     bake_weights(model.eval())
     try:
+        for name in layout.get("cells", ()):
+            if isinstance(layer := model.get_submodule(name), nn.RNNBase | nn.RNNCellBase):
+                replace_layer(model, layer, Cells(layer))
         for name in layout["identities"]:
             model.set_submodule(name, nn.Identity(), strict=True)
         for name, sizes in layout["sizes"].items():

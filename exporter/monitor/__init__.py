@@ -79,13 +79,14 @@ def monitor_release(
     samples = samples_for(manifest, market)
     rules = Rules(built.decision, built.costs, gate=built.gate, root=root, horizon=built.data.horizon)
     stored = json.loads((release.folder / VERDICT).read_bytes())["baselines"]
-    report = compare(stored, release.model, samples, rules.decide, rules.probabilities)
-
     served = Served(manifest.spec(release.folder), manifest.outputs)
-    outputs = cache(lambda: run_batched(served, samples, BATCH))
-    add_tier_shares(report, samples, served.tiers_of(samples), served.names, DENSE)
+    fed = served.fed(samples, served)
+    report = compare(stored, release.model, fed, rules.decide, rules.probabilities)
+
+    outputs = cache(lambda: run_batched(served, fed, BATCH))
+    add_tier_shares(report, samples, served.tiers_of(fed), served.names, DENSE)
     if dense := _dense(checkpoint, built, root, samples) if checkpoint else served.dense:
-        add_audit(report, samples, outputs(), run_batched(dense, samples, BATCH), rules)
+        add_audit(report, samples, outputs(), run_batched(dense, served.fed(samples, dense), BATCH), rules)
     else:
         report.notes.append("This release holds no dense model. Pass --model to measure agreement with it.")
     if checkpoint and sha256(checkpoint) != manifest.checkpoint_sha256:
@@ -118,6 +119,8 @@ def _dense(checkpoint: Path, built: Config, root: Path, samples: Samples) -> Mod
     import torch
 
     from sparsegate.exporter.models.load import load_model
+    from sparsegate.exporter.samples import model_samples
 
-    model = load_model(checkpoint, built.model, root, lambda: samples).requires_grad_(False)
+    rows = model_samples(built, samples.market, samples.rows)
+    model = load_model(checkpoint, built.model, root, lambda: rows, built.decision).requires_grad_(False)
     return lambda inputs: model(torch.from_numpy(inputs)).numpy()

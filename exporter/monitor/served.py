@@ -1,5 +1,6 @@
 """A release's tiers, run from their ONNX files, so that any host can monitor a release built for any other."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from sparsegate.engines.signature import fed_inputs, read
 from sparsegate.engines.spec import EngineSpec
 from sparsegate.engines.tiers import DENSE, answering_tier
 from sparsegate.parity.data.market import Floats, Samples
-from sparsegate.parity.gate.paths import Model
+from sparsegate.parity.gate.carried import with_states
+from sparsegate.parity.gate.paths import Model, run_batched
 
 BATCH = 256
 
@@ -33,13 +35,21 @@ class Served:
         self._spec, self._outputs = spec, outputs
         self._models = {tier.name: _onnx_model(tier.model) for tier in spec.tiers}
         self.names = list(self._models)
-        self.dense = self._models.get(DENSE)
+        self.dense, self.remembers = self._models.get(DENSE), spec.options.state > 0
 
     def __call__(self, inputs: Floats) -> Floats:
         outputs, tiers = np.empty((len(inputs), self._outputs), np.float32), self._tiers(inputs)
         for place in np.unique(tiers):
             outputs[tiers == place] = self._models[self.names[place]](inputs[tiers == place])
         return outputs
+
+    def fed(self, samples: Samples, model: Model) -> Samples:
+        """With the states that `model` itself goes through."""
+        state = self._spec.options.state
+        return replace(samples, market=with_states(samples.market, model, state).load()) if state else samples
+
+    def outputs(self, samples: Samples) -> Floats:
+        return run_batched(self, self.fed(samples, self), BATCH)
 
     def tiers_of(self, samples: Samples) -> NDArray[np.intp]:
         """For each sample, the place among `names` of the tier that answers it."""

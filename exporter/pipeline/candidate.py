@@ -101,8 +101,8 @@ def stamp(model: Path, made_from: TimeRange, features: tuple[str, ...]) -> None:
 def check_fits(model: Path, job: Job) -> TimeRange | None:
     """Refuse a file that takes other features. Returns the times of the rows that made it, if it records them."""
     shape, _ = signature(model)
-    if shape != job.config.model.input_shape:
-        raise BadInput(f"{model} takes {list(shape)}, but [model] input_shape is {list(job.config.model.input_shape)}")
+    if shape != job.input_shape:
+        raise BadInput(f"{model} takes {list(shape)}, but [model] input_shape is {list(job.input_shape)}")
     stamps = {entry.key: entry.value for entry in onnx.load(model, load_external_data=False).metadata_props}
     if not {ROWS_KEY, FEATURES_KEY} <= stamps.keys():
         return None

@@ -93,7 +93,8 @@ class Evaluator:
 def quickest_path(engine: Engine) -> Run:
     if engine.options.window > 1 and (stream := engine.stream()).reason is None:
         return partial(run_streamed, stream)
-    return lambda samples, on_progress: run_batched(engine, samples, min(BATCH, len(samples)), on_progress)
+    size = 1 if engine.options.state else BATCH  # only then does a stretch run whole
+    return lambda samples, on_progress: run_batched(engine, samples, min(size, len(samples)), on_progress)
 
 
 def paths_of(engine: Engine, sizes: Sequence[int]) -> dict[str, Run]:
@@ -101,7 +102,8 @@ def paths_of(engine: Engine, sizes: Sequence[int]) -> dict[str, Run]:
         return lambda samples, on_progress: run_batched(engine, samples, size, on_progress)
 
     paths, stream = {f"batch {size}": batched(size) for size in sorted({1, *sizes})}, engine.stream()
-    if engine.options.window > 1 or stream.reason is None:
+    # A stream with a state cannot start among the samples, so the gate's runner takes it from the last gap.
+    if (engine.options.window > 1 or stream.reason is None) and not engine.options.state:
         paths["stream"] = partial(run_streamed, stream)
     return paths
 

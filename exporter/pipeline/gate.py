@@ -214,6 +214,8 @@ class Gate:
         if target == "cpu" and engine.options.window > 1 and (reason := engine.stream().reason):
             self.notes.append(f"engine.stream() recomputes whole windows: {reason}.")
         self.replays[target] = replayed = probe.replay(engine, self.probe_inputs, large=True)
+        if engine.options.state:  # the gated rows met the engine's own states, and the recorded ones hold others
+            gated = probe.replay(engine, self.probe_inputs, large=False)[probe.SINGLE]
         if np.isfinite(gated).all() and (found := probe.difference(replayed[probe.SINGLE], gated)):
             self._fail(target, "replay", f"The engine does not repeat its own answers: {found}.")
 

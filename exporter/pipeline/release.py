@@ -50,8 +50,8 @@ def complete(folder: Path, gate: Gate, verdict: Verdict, targets: Targets, gated
         targets=targets.names,
         default_target=goal.target if goal.target in targets.names else min(targets.names, key=timed.__getitem__),
         options=job.options,
-        input_shape=job.config.model.input_shape,
-        outputs=job.outputs,
+        input_shape=job.input_shape,
+        outputs=job.outputs + job.options.state,
         features=list(job.market.feature_names),
         interface=_interface(job),
         config=job.config.model_dump(mode="json", by_alias=True),
@@ -72,7 +72,7 @@ def _interface(job: Job) -> dict[str, str]:
     decision, code = job.config.decision, digests(job.code)
     parts = {
         "features or their order": digest(*job.market.feature_names),
-        "input shape": job.config.model.input_shape,
+        "input shape": job.input_shape,
         "window or layout": (job.options.window, job.options.features_first),
         "number of outputs": job.outputs,
         "meaning of the outputs": (decision.positions, decision.score_output, job.gives_probabilities),

@@ -14,6 +14,7 @@ from sparsegate.exporter.pipeline.evaluator import paths_of, quickest_path
 from sparsegate.exporter.progress import Progress
 from sparsegate.parity.data.arrays import Array, Derived, Indices, Range, computed, highest, thinned
 from sparsegate.parity.data.market import Floats, Samples
+from sparsegate.parity.gate.carried import stream_carried
 from sparsegate.parity.gate.envelope import Envelope
 from sparsegate.parity.gate.paths import OnProgress, run_batched
 
@@ -28,7 +29,7 @@ class Runner:
     def __init__(self, job: Job, rows: Array, progress: Progress, cluster: Cluster | None = None) -> None:
         self.job, self.rows, self.progress = job, rows, progress
         shaped = job.samples(job.split.gate)
-        self.samples = ChunkedSamples(job.stored, rows, shaped.window, shaped.shape, shaped.features_first, cluster)
+        self.samples = ChunkedSamples(job.fed_stored, rows, shaped.window, shaped.shape, shaped.features_first, cluster)
 
     @cached_property
     def dense_outputs(self) -> Array:
@@ -49,6 +50,9 @@ class Runner:
 
     def run(self, files: EngineFiles, stage: str, path: str | None = None, places: Indices | None = None) -> Array:
         """By default through the engine's quickest path, and on every row."""
+        if self.job.options.state and path in (None, "stream"):
+            rows = self.rows if places is None else self.rows[places]
+            return stream_carried(files.engine.stream(), self.job.fed_stored, rows, partial(self.progress, stage))
         samples = self.samples if places is None else replace(self.samples, rows=self.rows[places])
         return samples.map(partial(_run, files, path), partial(self.progress, stage), files.target not in ON_THE_CPU)
 
@@ -73,6 +77,8 @@ class PathOutputs:
         streams = engine.options.window > 1 and engine.stream().reason is None
         self.leading = "stream" if streams else f"batch {max(engine.path_sizes(), default=1)}"
         self.shares = len(runner.rows) > EVERY_PATH_ROWS
+        if engine.options.state:  # each path starts from other states, so none gives another's bits
+            self.names, self.shares = [*self.names, "stream"], False
 
     def of(self, path: str) -> Array:
         if not self.shares:

@@ -59,7 +59,7 @@ def nearest_ties_and_spread(margin: Array, count: int) -> Rows:
 
 
 def within(job: Job, proven: Envelope, rows: Rows) -> Rows:
-    return rows[proven.window_reach(job.market.features, rows, job.options.window) <= 1]
+    return rows[proven.window_reach(job.fed.features, rows, job.options.window) <= 1]
 
 
 def tier_records(job: Job, tiers: tuple[Tier, ...], rows: Rows, gate: Rows) -> list[TierRecord]:

@@ -36,6 +36,8 @@ def run_sweep(
     job: Job, out: Path, settings: SweepSettings, address: str | None = None, progress: Progress = silent
 ) -> Sweep:
     """Everything but the timing step. `address` names a Ray cluster, and trials that `out` holds are not run again."""
+    if job.options.state:
+        raise BadInput("a sweep trains its controls on labels, which cannot teach a state: use build with each recipe")
     target = settings.target or job.config.build.optimize_for.target
     targets = choose_targets([target] if target else [], among=CPU_TARGETS).names
     # Pruning nothing still checks the model and the layers' names: such a fault is no one point's.

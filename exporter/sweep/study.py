@@ -27,7 +27,7 @@ class Study:
 
     @classmethod
     def of(cls, job: Job, labels: Labels | None) -> Self:
-        whole, inputs = job.market, Inputs.of(job, job.split)
+        whole, inputs = job.fed, Inputs.of(job, job.split)
         data = inputs.calibration
         seen = whole.times <= whole.time_range(job.split.selection)[1]
         columns: dict[str, Any] = {key: own[seen] for key, own in vars(whole).items() if isinstance(own, np.ndarray)}

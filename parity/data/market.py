@@ -33,6 +33,8 @@ class StoredMarket:
     simulated: bool = False
     notes: tuple[str, ...] = ()  # what the verdict should say about the data
     zone: str = "UTC"  # the data's own time zone, in which times are shown and days are counted
+    categories: tuple[int, ...] = ()  # features that name a category, which no made-up row may move
+    state: int = 0  # the last features are the dense model's state before the row
 
     def __len__(self) -> int:
         return len(self.times)

@@ -96,6 +96,7 @@ def _block(whole: Samples, scale: Scale, observer: Observer) -> Block:
     chosen = np.linspace(0, len(whole) - 1, min(scale.block_samples, len(whole))).astype(np.int64)
     samples = replace(whole, rows=whole.rows[chosen])
     outputs, layers = observer.run(samples[:])
+    outputs = outputs[:, : -samples.market.state or None]
     measures = {
         ("feature spread", ""): float(np.log2(max(spread, 1e-3))),
         ("frozen features", ""): float(frozen.sum()),

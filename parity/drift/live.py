@@ -1,6 +1,7 @@
 """Hold what a live program really fed to the engine, and got from it, against what the build would compute."""
 
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +11,7 @@ from sparsegate.parity.data.splits import time_text
 from sparsegate.parity.drift.alignment import Tolerance, align
 from sparsegate.parity.drift.report import Difference, DriftReport, LiveReport
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.gate.paths import CHUNK_ROWS, RECORDED_TOLERANCE, Model, run_batched
+from sparsegate.parity.gate.paths import RECORDED_TOLERANCE
 from sparsegate.parity.rules import Rules
 from sparsegate.parity.trading.decisions import Positions
 
@@ -18,6 +19,12 @@ MOST_TRIED_ALONE = 8  # features; each costs a run of the model
 MOST_UNMATCHED = 0.01  # of the log's rows
 # An engine may round an INT8 step the other way than ONNX Runtime, or sum in 16 bits.
 MOST_OUTPUTS_OFF = 0.002
+
+
+class Server(Protocol):
+    remembers: bool  # whether a row reaches later answers through a state
+
+    def outputs(self, samples: Samples) -> Floats: ...
 
 
 def add_log_alone(report: DriftReport, logged: Samples, outputs: Floats, rules: Rules) -> None:
@@ -29,7 +36,7 @@ def add_log_alone(report: DriftReport, logged: Samples, outputs: Floats, rules: 
         _add_outputs(report, report.live, logged, log.recorded[logged.rows], outputs, rules)
 
 
-def add_log(report: DriftReport, log: Market, computed: Samples, outputs: Floats, served: Model, rules: Rules) -> None:
+def add_log(report: DriftReport, log: Market, computed: Samples, outputs: Floats, served: Server, rules: Rules) -> None:
     """`computed` has every whole window of the book, and `outputs` are those served for them."""
     book, tolerance = computed.market, Tolerance(computed.market)
     ours, theirs = align(log, book, tolerance)
@@ -61,7 +68,7 @@ def add_log(report: DriftReport, log: Market, computed: Samples, outputs: Floats
 class _Rerun:
     """The served model on the logged samples of the book, with some values replaced by the log's."""
 
-    def __init__(self, samples: Samples, outputs: Floats, served: Model, rules: Rules) -> None:
+    def __init__(self, samples: Samples, outputs: Floats, served: Server, rules: Rules) -> None:
         self.samples, self._outputs, self._served, self._rules = samples, outputs, served, rules
         self._positions = _decide(rules, samples, outputs)
 
@@ -72,11 +79,12 @@ class _Rerun:
         touched = np.searchsorted(replaced, ends, "right") > np.searchsorted(
             replaced, ends - self.samples.window, "right"
         )
+        touched |= self._served.remembers & (len(replaced) > 0)
         if touched.any():
             features = book.features.copy()
             features[rows] = np.where(where, values, features[rows])
             samples = replace(self.samples, market=replace(book, features=features), rows=ends[touched])
-            outputs[touched] = run_batched(self._served, samples, CHUNK_ROWS)
+            outputs[touched] = self._served.outputs(samples)
         return outputs
 
     def changed(self, outputs: Floats) -> int:

@@ -19,11 +19,11 @@ class Envelope:
     low: Floats
     high: Floats
     center: Floats
-    inverse_scale: Floats  # zero for a constant feature
+    inverse_scale: Floats  # zero for a constant feature or a category, whose bounds are never widened
     radius: float
 
     @classmethod
-    def of(cls, features: Floats, rows: Rows) -> Self:
+    def of(cls, features: Floats, rows: Rows, categories: tuple[int, ...] = ()) -> Self:
         def chunks() -> Iterator[Floats]:
             return (features[part] for part in _parts(rows, features.shape[1]))
 
@@ -35,6 +35,7 @@ class Envelope:
 
         center = mean(lambda chunk: chunk).astype(np.float32).clip(low, high)
         scale = np.sqrt(mean(lambda chunk: np.square(chunk - center, dtype=np.float64)))
+        scale[list(categories)] = 0
         inverse_scale = np.divide(1, scale, out=np.zeros_like(scale), where=scale > 1e-30).astype(np.float32)
         box = cls(low, high, center, inverse_scale, 1.0)
         return replace(box, radius=max(float(_ranked(map(box.root_mean_square, chunks()), rank)), 1.0))
@@ -53,9 +54,11 @@ class Envelope:
         offset = rows - self.center
         room = np.where(offset > 0, self.high - self.center, self.center - self.low)
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-            return np.asarray(
-                np.fmax(np.fmax.reduce(abs(offset) / room, -1), self.root_mean_square(rows) / self.radius)
-            )
+            each = abs(offset) / room
+            if (fixed := self.inverse_scale == 0).any():
+                values = rows[..., fixed]
+                each[..., fixed] = np.where((values >= self.low[fixed]) & (values <= self.high[fixed]), 0, np.inf)
+            return np.asarray(np.fmax(np.fmax.reduce(each, -1), self.root_mean_square(rows) / self.radius))
 
     def window_reach(self, features: Floats, rows: Rows, window: int) -> Floats:
         """The reach of the furthest row in each of the windows that end at `rows`."""
@@ -65,7 +68,10 @@ class Envelope:
         return np.asarray(maximum_filter1d(each, window, origin=(window - 1) // 2)[rows])
 
     def widened(self, factor: float) -> Self:
-        low, high = (self.center + np.float32(factor) * (bound - self.center) for bound in (self.low, self.high))
+        low, high = (
+            np.where(self.inverse_scale > 0, self.center + np.float32(factor) * (bound - self.center), bound)
+            for bound in (self.low, self.high)
+        )
         # Rounding must not leave out the values that a feature often takes, such as a flag's.
         return replace(self, low=low.clip(max=self.low), high=high.clip(min=self.high), radius=self.radius * factor)
 

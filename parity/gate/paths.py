@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Protocol
 
 import numpy as np
 
 from sparsegate.parity.data.market import Floats, Samples
 from sparsegate.parity.data.timeline import clock
 from sparsegate.parity.errors import BadInput, ParityError
+from sparsegate.parity.gate.carried import Stream, run_carried
 from sparsegate.parity.rules import Rules
 from sparsegate.parity.trading.backtest import stretches
 
@@ -25,17 +25,13 @@ class BadOutputs(ParityError, ValueError):
     """An engine did not give one row of outputs for each sample."""
 
 
-class Stream(Protocol):
-    def push(self, row: Floats) -> Floats | None: ...
-
-    def reset(self) -> None: ...
-
-
 def run_batched(engine: Model, samples: Samples, batch_size: int, on_progress: OnProgress | None = None) -> Floats:
     """The outputs for all samples, from calls of `batch_size` and one for the remainder.
 
     Samples too few for one whole batch are repeated to fill it, since an engine may run other code for a smaller one.
     """
+    if samples.market.state:
+        return run_carried(engine, samples, batch_size)
     if 0 < len(samples) < batch_size:
         return run_batched(engine, _repeated(samples, batch_size), batch_size, on_progress)[-len(samples) :]
     outputs = np.empty((len(samples), 0), np.float32)

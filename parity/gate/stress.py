@@ -43,8 +43,9 @@ class Case:
 class Stress:
     def __init__(self, real: Samples, dense: Model, rules: Rules) -> None:
         self.real, self.dense, self.rules = real, dense, rules
-        self.envelope = Envelope.of(real.market.features, real.rows)
-        self._usual_outputs = dense(real.spread(SAMPLES if real.window == 1 else WINDOW_SAMPLES))
+        self.envelope = Envelope.of(real.market.features, real.rows, real.market.categories)
+        self._usual_answers = usual = dense(real.spread(SAMPLES if real.window == 1 else WINDOW_SAMPLES))
+        self._usual_outputs = usual[:, : usual.shape[1] - real.market.state]
         self.at_edge = cache(self._at_edge)
 
     def proven_range(self, model: Model) -> Envelope:
@@ -131,13 +132,14 @@ class Stress:
         ranks = random.random((count, 1, width)).argsort(-1)
         moved = {ALL_SCALED: width, ONE_SHIFTED: 1}.get(move, random.integers(1, max(width, 2), (count, 1, 1)))
         if move in (ALL_SCALED, SOME_SCALED):
-            return windows, (windows - self.envelope.center) * (ranks < moved)
+            return windows, (windows - self.envelope.center) * (ranks < moved) * (self.envelope.scale > 0)
         signs = random.choice(np.array([-1, 1], np.float32), (count, 1, 1))
         return windows, signs * self.envelope.scale * (ranks < moved)
 
     def _moved(self, name: str, windows: Floats) -> Case:
-        count, window, width = windows.shape
-        segment = np.arange(count, dtype=np.int32).repeat(window)
+        # With a state, each row comes twice: only the second answer shows the state that the first one left.
+        (count, window, width), repeats = windows.shape, 2 if self.real.market.state else 1
+        windows, segment = windows.repeat(repeats, 0), np.arange(count, dtype=np.int32).repeat(window * repeats)
         prices = np.zeros(len(segment))
         market = replace(
             self.real.market,
@@ -148,7 +150,7 @@ class Stress:
             segment=segment,
             symbol=np.zeros_like(segment),
         )
-        return self._case(name, replace(self.real, market=market, rows=np.arange(1, count + 1) * window - 1))
+        return self._case(name, replace(self.real, market=market, rows=np.arange(1, len(windows) + 1) * window - 1))
 
     def _case(self, name: str, samples: Samples) -> Case:
         """Without the samples that lie outside the dense model's own domain."""
@@ -163,7 +165,7 @@ class Stress:
             raise
         except Exception:  # the user's model may refuse a made-up sample in any way, as an embedding does
             if len(samples) == 1:
-                return np.full_like(self._usual_outputs[:1], np.nan)
+                return np.full_like(self._usual_answers[:1], np.nan)
         return np.concatenate([self._dense_or_nan(sample[None]) for sample in samples])
 
 

@@ -78,7 +78,7 @@ class Afresh(Pair):
         (Pair, "returns a state and takes it back as 'state'"),
         (Spread, "returns a state and takes it back as 'h'"),
         (Keywords, "returns a state and takes it back as 'memory'"),
-        (Required, "needs 'hidden'.*no state"),
+        (Required, "needs 'hidden'.*set .model. state"),
         (Keeps, "keeps a state between calls, in 'kept'"),
         (Adapts, "keeps a state between calls, in 'mean'"),
         (Differences, "keeps a state between calls, in 'kept'"),
