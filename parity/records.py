@@ -45,6 +45,18 @@ class LatencyRecord:
 
 
 @dataclass(frozen=True, config=STORED)
+class LatencyPnl:
+    """The PnL on the gate rows when each answer takes its time."""
+
+    name: str  # of the engine, or empty for a point of the dense model's curve
+    p50: float  # microseconds to an answer
+    mean: float
+    gross: float
+    net: float
+    edge: str = ""
+
+
+@dataclass(frozen=True, config=STORED)
 class CandidateRecord:
     """One candidate of a search, as judged on the selection rows."""
 

@@ -15,6 +15,7 @@ from sparsegate.parity.records import (
     STORED,
     CandidateRecord,
     EarlierLook,
+    LatencyPnl,
     LatencyRecord,
     LayerRecord,
     Status,
@@ -44,7 +45,7 @@ class Verdict(BaseModel):
     status: Status
     reasons: list[str] = []
     advice: list[str] = []
-    edge: str = ""  # whether the dense model earns anything after costs
+    edge: str = ""  # whether the served engine, or with none the dense model, earns anything after costs
     notes: list[str] = []
     loosened: list[str] = []
     recipe: str = ""  # as the candidate was made, such as "2:4"
@@ -61,6 +62,7 @@ class Verdict(BaseModel):
     layers: list[LayerRecord] = []
     engine_layers: dict[str, list[dict[str, Any]]] = {}
     latency: list[LatencyRecord] = []
+    latency_pnl: list[LatencyPnl] = []
     candidates: list[CandidateRecord] = []
     training: list[TrainingRecord] = []
     counts: dict[str, int] = {}
@@ -150,7 +152,7 @@ def conclude(paths: Sequence[PathResult], rules: Rules, **fields: Any) -> Verdic
             "status": "fail" if blocking or stressed else status,
             "reasons": reasons + draft.reasons,
             "advice": advise(refusal) + draft.advice,
-            "edge": details.edge if details else "",
+            "edge": draft.edge or (details.edge if details else ""),
             "notes": draft.notes + _notes(draft, looks),
             "loosened": rules.gate.loosened(details.default_margin) if details else rules.gate.loosened(),
             "looks": looks,

@@ -1,6 +1,7 @@
 """One look at the gate rows: every engine through every path, and the verdict."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import cached_property
@@ -21,6 +22,7 @@ from sparsegate.exporter.pipeline import provenance
 from sparsegate.exporter.pipeline.cache import digest
 from sparsegate.exporter.pipeline.candidate import UNCOMPRESSED, Candidate
 from sparsegate.exporter.pipeline.evaluator import Evaluator, time_calls
+from sparsegate.exporter.pipeline.quote_loop import server_of
 from sparsegate.exporter.pipeline.runner import PathOutputs, Runner
 from sparsegate.exporter.pipeline.targets import Targets
 from sparsegate.exporter.pipeline.tiers import envelope_of, nearest_ties_and_spread, tier_records
@@ -33,11 +35,12 @@ from sparsegate.parity.gate.audit import Audit
 from sparsegate.parity.gate.dense_run import broken
 from sparsegate.parity.gate.judge import Judge
 from sparsegate.parity.gate.ledger import Look
+from sparsegate.parity.gate.pricing import Pricing
 from sparsegate.parity.gate.results import Judgement
-from sparsegate.parity.records import LatencyRecord, StressRecord
+from sparsegate.parity.records import LatencyPnl, LatencyRecord, StressRecord
 from sparsegate.parity.verdict import PathResult, Verdict, conclude
 
-TIMING_SECONDS = 0.5
+TIMING_SECONDS, PRICING_SECONDS, MOST_PRICED_CALLS = 0.5, 1.5, 1 << 16
 PROBE_ROWS, WINDOW_PROBE_ROWS = 128, 32  # a window costs far more to replay than a row
 MANY_HANDED_OVER = 0.01  # of the gate rows: beyond it they set the p99, and could dilute the main tier's errors
 
@@ -78,6 +81,7 @@ class Gate:
         self.probe_inputs = self.runner.samples.load(self.probed)[:]
         self.paths, self.audits, self.stress = list[PathResult](), list[PathResult](), list[StressRecord]()
         self.latency, self.notes = list[LatencyRecord](), list[str]()
+        self.pricing, self.latency_pnl = Pricing(self.judge), list[LatencyPnl]()
         self.engine_layers: dict[str, list[dict[str, Any]]] = {}
         self.replays: dict[str, dict[str, Floats]] = {}
         self._last: tuple[Array, Judgement] | None = None
@@ -88,6 +92,17 @@ class Gate:
         for target in targets.names:
             self._run(target, load, self.candidate.model.stat().st_size)
         self.latency[:0] = self._time("fp32 (onnxruntime)", dense_baseline(dense), dense.stat().st_size, baseline=True)
+        self.progress("Pricing latency", 0)
+        self.latency_pnl[:0] = [*self.pricing.curve(), self.pricing.of_dense(self.latency[0].name, self.latency[0].p50)]
+
+    @property
+    def default_target(self) -> str | None:
+        """The one that `engines.load` serves."""
+        goal = self.job.config.build.optimize_for
+        timed = {
+            record.name: record.p50 for record in self.latency if record.batch == goal.batch and not record.baseline
+        }
+        return goal.target if goal.target in timed else min(timed, key=timed.__getitem__, default=None)
 
     def conclude(self, targets: Targets, notes: list[str], **fields: Any) -> Verdict:
         job, metadata = self.job, self.candidate.metadata
@@ -120,6 +135,8 @@ class Gate:
             layers=metadata.layers,
             engine_layers=self.engine_layers,
             latency=self.latency,
+            latency_pnl=self.latency_pnl,
+            edge=next((priced.edge for priced in self.latency_pnl if priced.name == self.default_target), ""),
             candidates=metadata.candidates,
             training=metadata.training,
             counts=job.market.counts,
@@ -165,7 +182,9 @@ class Gate:
                 self.stress += self.evaluator.stressed(engine, self.proven)
                 path = "replay"
                 self._record(engine, gated[probe.SINGLE][self.probed])
-                self.latency += self._time(target, engine, size)
+                self.latency += (timed := self._time(target, engine, size))
+                if self.paths[-1].judgement.details:
+                    self._price(engine, outputs, timed[0])
         except Exception as error:
             if isinstance(error, HostLacks | BadRelease | MemoryError) or getattr(error, "errno", None):
                 raise  # the host's fault, which says nothing about the engine
@@ -219,6 +238,11 @@ class Gate:
         if np.isfinite(gated).all() and (found := probe.difference(replayed[probe.SINGLE], gated)):
             self._fail(target, "replay", f"The engine does not repeat its own answers: {found}.")
 
+    def _price(self, engine: Engine, outputs: Array, alone: LatencyRecord) -> None:
+        count = min(len(outputs), MOST_PRICED_CALLS, math.ceil(1e6 * PRICING_SECONDS / alone.p50))
+        server = server_of(engine, self.runner.samples.load(np.arange(count)))
+        self.latency_pnl.append(self.pricing.of_engine(engine.target, outputs, server))
+
     def _fail(self, target: str, path: str, reason: str) -> None:
         self.paths.append(PathResult(target=target, path=path, judgement=broken(reason)))
 
@@ -238,6 +262,6 @@ def look_at(job: Job, candidate: Candidate, rows: Array) -> Look:
     return Look(
         onnx_sha256=candidate.sha256,
         time_range=market.time_range(rows),
-        rule_sha256=digest(*rule, job.config.costs.model_dump_json(exclude_defaults=True)),
+        rule_sha256=digest(*rule, job.config.costs.model_dump_json(exclude={"wire_us"}, exclude_defaults=True)),
         rows_sha256=digest(repr(market.symbols), times.digest(), code.get("features", "")),
     )

@@ -41,14 +41,12 @@ def complete(folder: Path, gate: Gate, verdict: Verdict, targets: Targets, gated
     verdict.baselines = baselines(gate.candidate.model, selection, job.rules.decide, job.rules.probabilities)
     write_verdict(verdict, folder)
     probe.save(folder / PROBE, gate.probe_inputs, gate.replays)
-    goal = job.config.build.optimize_for
-    timed = {row.name: row.p50 for row in verdict.latency if row.batch == goal.batch and not row.baseline}
     return Manifest(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         status=verdict.status,
         recipe=gate.candidate.metadata.recipe,
         targets=targets.names,
-        default_target=goal.target if goal.target in targets.names else min(targets.names, key=timed.__getitem__),
+        default_target=gate.default_target,
         options=job.options,
         input_shape=job.input_shape,
         outputs=job.outputs + job.options.state,

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsegate.parity.data.arrays import Array, run_edges, sums_between, taken, thinned, total
+from sparsegate.parity.data.arrays import Array, run_edges, sums_between, taken, thinned
 from sparsegate.parity.data.market import Floats, StoredMarket
 from sparsegate.parity.gate.bounds import Values, percentiles, resample
 from sparsegate.parity.gate.paired import PairedTrades
@@ -89,14 +89,13 @@ class ConfidenceGroups:
         return _short(np.bincount(self.group, values)[rows > 0] / rows[rows > 0])
 
 
-def edge(paired: PairedTrades, deflated_sharpe: float | None) -> str:
-    """Whether the dense model itself earns anything after costs."""
-    blocks = paired.blocks(paired.dense.net)
-    net = percentiles(float(blocks.sum()), resample(blocks))
-    after, low, high, gross = (figure(value, "money") for value in (*net[:3], float(total(paired.dense.gross))))
-    earned = f"it makes {gross} before costs and {after} after ({low} to {high})."
+def edge(subject: str, gross: float, net_blocks: Values, deflated_sharpe: float | None) -> str:
+    """Whether it earns anything after costs."""
+    net = percentiles(float(net_blocks.sum()), resample(net_blocks))
+    after, low, high, before = (figure(value, "money") for value in (*net[:3], gross))
+    earned = f"it makes {before} before costs and {after} after ({low} to {high})."
     if net.estimate <= 0:
-        return f"The dense model has no edge after costs: {earned}"
+        return f"{subject} has no edge after costs: {earned}"
     if net.low <= 0 or (deflated_sharpe is not None and deflated_sharpe < 0.95):
-        return f"The dense model shows no edge after costs that luck could not explain: {earned}"
-    return f"The dense model has an edge after costs on these rows: {earned}"
+        return f"{subject} shows no edge after costs that luck could not explain: {earned}"
+    return f"{subject} has an edge after costs on these rows: {earned}"

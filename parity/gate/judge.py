@@ -55,11 +55,11 @@ class Judge(DenseRun):
         details = Details(
             dense=dense,
             candidate=self._performance(paired.candidate, outputs),
-            edge=breakdown.edge(paired, dense.deflated_sharpe)
+            edge=breakdown.edge("The dense model", dense.gross, paired.blocks(self.dense.net), dense.deflated_sharpe)
             if self.unseen
             else f"No edge is claimed and no Sharpe ratio is given: {MAY_BE_TRAINING_ROWS}.",
             default_margin=self.margins.narrowest_default,
-            deflation=self._bars.deflation,
+            deflation=self.bars.deflation,
             labels=self._scorer.definition,
             positions=paired.levels.tolist(),
             confusion=paired.confusions.sum(0).tolist(),
@@ -81,7 +81,7 @@ class Judge(DenseRun):
         return [found.model_copy(update={"status": "inconclusive", "detail": why, "shortfall": shortfall})]
 
     def _performance(self, trades: Trades, outputs: Array) -> Performance:
-        sharpe, deflated = self._bars.ratios(trades.net) if self.unseen else (None, None)
+        sharpe, deflated = self.bars.ratios(trades.net) if self.unseen else (None, None)
         accuracy, f1 = self._scorer.score(outputs, trades.positions)
         return Performance(
             gross=float(total(trades.gross)),
@@ -96,7 +96,7 @@ class Judge(DenseRun):
         )
 
     @cached_property
-    def _bars(self) -> Bars:
+    def bars(self) -> Bars:
         return Bars(self.timeline, self.rules.gate, self.trials, self.looks)
 
     @cached_property

@@ -23,6 +23,7 @@ def write_markdown(verdict: Verdict, path: Path) -> None:
         as_markdown(tables.latency(verdict)),
         escape(tables.compression(verdict)),
         as_markdown(tables.performance(details)) if details else "",
+        as_markdown(tables.latency_pnl(verdict)),
         escape(verdict.edge),
         *map(as_markdown, coverage.tables(verdict)),
         as_markdown(tables.periods("period", details.periods, verdict.zone)) if details else "",

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from sparsegate.parity.data.timeline import clock
 from sparsegate.parity.gate import checks
 from sparsegate.parity.gate.results import Check, Confidence, Series
-from sparsegate.parity.records import CandidateRecord, TrainingRecord
+from sparsegate.parity.records import CandidateRecord, LatencyPnl, TrainingRecord
 from sparsegate.parity.verdict import Verdict
 
 DENSE, CANDIDATE, LIMIT = "#57606a", "#0969da", "#cf222e"
@@ -49,7 +49,10 @@ def draw(verdict: Verdict) -> dict[str, list[Plot]]:
         sections = {"search": list(_search(verdict.candidates, limit)), "training": list(_training(verdict.training))}
         if verdict.worst and (details := verdict.details):
             found = {check.name: check for check in verdict.worst.judgement.checks}
-            sections["pnl"] = list(_pnl(details.series, found.get(checks.NET), verdict.zone))
+            sections["pnl"] = [
+                *_pnl(details.series, found.get(checks.NET), verdict.zone),
+                *_latency(verdict.latency_pnl),
+            ]
             sections["disagreement"] = [
                 _over_time(details.series, found[checks.AGREEMENT], verdict.zone),
                 _by_confidence(details.confidence),
@@ -105,6 +108,19 @@ def _pnl(series: Series, check: Check | None, zone: str) -> Iterator[Plot]:
     axes.fill_between(slices, series.delta_low, series.delta_high, color=CANDIDATE, alpha=0.15, lw=0, label="bounds")
     axes.hlines([-check.limit, check.limit], 0, slices[-1], color=LIMIT, linestyle="--", linewidth=1, label="margin")
     yield _finish(axes, "Difference after costs", "A pass needs the band to end between the dashed lines.")
+
+
+def _latency(points: Sequence[LatencyPnl]) -> Iterator[Plot]:
+    if not (curve := [point for point in points if not point.name]):
+        return
+    axes = _axes("p50 latency, µs", "PnL before costs")
+    axes.plot([point.p50 for point in curve], [point.gross for point in curve], color=DENSE, label="dense")
+    for point in (point for point in points if point.name):
+        axes.plot(point.p50, point.gross, "o", markersize=6, label=point.name.split()[0], clip_on=False)
+    axes.set_xscale("symlog", linthresh=1, linscale=0.4)
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_formatter("{x:,g}")
+    yield _finish(axes, "PnL against latency", "The line is the dense model's decisions. Each mark has its own.")
 
 
 def _over_time(series: Series, check: Check, zone: str) -> Plot:

@@ -1,6 +1,7 @@
 """The verdict as plain text and tables, which each format only has to escape and lay out."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from string import ascii_lowercase
 from typing import Any
 
@@ -86,6 +87,22 @@ def latency(verdict: Verdict) -> Table:
         for record in sorted(verdict.latency, key=lambda record: (record.batch, not record.baseline))
     ]
     return Table("Size and latency", ["Engine", "Batch", "Size", "p50 µs", "p95 µs", "p99 µs", "Speed"], rows)
+
+
+def latency_pnl(verdict: Verdict) -> Table:
+    """The dense model's curve, with each engine in its place. Points that change nothing are left out."""
+    curve = [point for point in verdict.latency_pnl if not point.name]
+    kept = curve[:1] + [point for before, point in pairwise(curve) if point.gross != before.gross]
+    points = sorted(kept + [point for point in verdict.latency_pnl if point.name], key=lambda point: point.p50)
+    rows = [
+        [point.name or "dense, if this fast", *map(microseconds, (point.p50, point.mean))]
+        + [figure(pnl, "money") for pnl in (point.gross, point.net)]
+        for point in points
+    ]
+    wire = verdict.rules.get("costs", {}).get("wire_us", 0)
+    caption = f"Rows queue as they arrive, and the wire adds {wire:g} µs."
+    header = ["Decisions of", "p50 µs", "Mean µs", "Before costs", "After costs"]
+    return Table("PnL against latency", header, rows, caption=caption)
 
 
 def performance(details: Details) -> Table:

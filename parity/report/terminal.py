@@ -22,6 +22,7 @@ def show(verdict: Verdict, console: Console) -> None:
     _lines(console, [tables.compression(verdict)])
     if details:
         print_table(console, tables.performance(details))
+    print_table(console, tables.latency_pnl(verdict))
     console.print()
     _labelled(console, coverage.summary(verdict))
     _items(console, "Note", [verdict.edge, *tables.notes(verdict)])

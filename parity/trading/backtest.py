@@ -21,6 +21,7 @@ class CostSettings(Section):
     fee: float = Field(default=0.0, ge=0)  # in currency, for each unit traded
     fee_bps: float = Field(default=0.0, ge=0)  # of the mid
     delay: int = Field(default=0, ge=0)  # rows between a decision and its trade
+    wire_us: float = Field(default=0.0, ge=0, le=1e9)  # from the market and back. Only the PnL at a latency counts it
 
 
 @dataclass(frozen=True)
