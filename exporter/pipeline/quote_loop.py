@@ -7,6 +7,7 @@ import numpy as np
 
 from sparsegate.engines.engine import Engine, Stream
 from sparsegate.parity.data.market import Floats, Samples
+from sparsegate.parity.gate.carried import stream_carried
 from sparsegate.parity.gate.paths import run_batched, run_streamed
 from sparsegate.parity.trading.latency import Server
 
@@ -14,11 +15,13 @@ from sparsegate.parity.trading.latency import Server
 def server_of(engine: Engine, samples: Samples) -> Server:
     stream = engine.stream()
     timed = _Timed(engine, stream)
-    if stream.reason is None or (engine.target == "cpu" and engine.options.window > 1):
+    if engine.options.state:
+        stream_carried(timed, samples.market, samples.rows, lambda done: None)
+    elif stream.reason is None or (engine.target == "cpu" and engine.options.window > 1):
         run_streamed(timed, samples)
-        return Server(np.array(timed.answers), np.array(timed.busy), skips=stream.reason is not None)
-    run_batched(timed, samples, 1)
-    return Server(np.array(timed.answers), np.array(timed.answers))
+    else:
+        run_batched(timed, samples, 1)
+    return Server(np.array(timed.answers), np.array(timed.busy or timed.answers), skips=stream.reason is not None)
 
 
 @dataclass
