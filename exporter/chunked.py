@@ -20,8 +20,8 @@ from sparsegate.engines.spec import EngineSpec
 from sparsegate.engines.targets import load
 from sparsegate.exporter.cluster import Cluster
 from sparsegate.parity.data.arrays import Array, chunk_rows, joined
-from sparsegate.parity.data.market import Samples, StoredMarket
-from sparsegate.parity.gate.paths import OnProgress
+from sparsegate.parity.data.market import Samples, StoredSamples
+from sparsegate.parity.gate.paths import Model, OnProgress, run_batched
 
 BATCH = 256  # a chunk is whole batches of this size, so its end changes no call of the dense model
 MOST_ROWS = 1 << 17  # about a day of a liquid stock
@@ -30,22 +30,11 @@ Work = Callable[[Samples, OnProgress | None], NDArray[Any]]
 
 
 @dataclass(frozen=True)
-class ChunkedSamples:
-    """The windows that end at `rows`, which are in order, shaped as in `Samples`."""
-
-    market: StoredMarket
-    rows: Array
-    window: int
-    shape: tuple[int, ...]
-    features_first: bool = False
+class ChunkedSamples(StoredSamples):
     cluster: Cluster | None = None
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def load(self, places: slice | NDArray[Any]) -> Samples:
-        loaded = self.market.load_windows(self.rows[places], self.window)
-        return Samples(*loaded, self.window, self.shape, self.features_first)
+    def run(self, model: Model, on_progress: OnProgress | None = None) -> Array:
+        return self.map(lambda samples, report: run_batched(model, samples, BATCH, report), on_progress)
 
     def map(self, work: Work, on_progress: OnProgress | None = None, gpu: bool = False) -> Array:
         """`work` gives an entry for each sample."""

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from sparsegate.exporter.cli.options import RayAddress
+
 if TYPE_CHECKING:
     from sparsegate.parity.drift.report import DriftReport
 
@@ -17,6 +19,7 @@ def monitor(
     log_config: Annotated[Path | None, typer.Option(help="A config that says how to read the log.")] = None,
     model: Annotated[Path | None, typer.Option(help="The dense checkpoint, in place of the release's copy.")] = None,
     config: Annotated[Path | None, typer.Option(help="The build's config, where it names your own code.")] = None,
+    ray: RayAddress = None,
     json: Annotated[bool, typer.Option("--json", help="Print the report as JSON, and nothing else.")] = False,
 ) -> None:
     """Hold new market data, or a live program's log, against a release. The exit code is 1 if there is an alert."""
@@ -26,7 +29,7 @@ def monitor(
     if log is None and (outputs or log_config):
         raise typer.BadParameter("--outputs and --log-config need --log")
     live = LiveLog(log, outputs or (), log_config) if log else None
-    report = monitor_release(release, data, model, config, live)
+    report = monitor_release(release, data, model, config, live, address=ray)
     if json:
         say_json(report.model_dump_json(indent=2))
     else:

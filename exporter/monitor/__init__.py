@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from numpy.typing import NDArray
@@ -13,12 +15,14 @@ from sparsegate.engines.errors import BadRelease
 from sparsegate.engines.release import Release
 from sparsegate.engines.release.manifest import MANIFEST, VERDICT, sha256
 from sparsegate.engines.tiers import DENSE
+from sparsegate.exporter.cluster import connected
 from sparsegate.exporter.config import Config, parse_config, read_config
 from sparsegate.exporter.monitor.activations import Activations
 from sparsegate.exporter.monitor.inputs import LiveLog, read_book, read_log, samples_for
-from sparsegate.exporter.monitor.served import BATCH, Served
+from sparsegate.exporter.monitor.served import Served
 from sparsegate.exporter.user_sources import check_unchanged
-from sparsegate.parity.data.market import Floats, Samples
+from sparsegate.parity.data.arrays import Range, computed, thinned
+from sparsegate.parity.data.market import Floats, StoredSamples
 from sparsegate.parity.data.splits import complete_rows
 from sparsegate.parity.drift.baselines import FORMAT_VERSION, Baselines, Observer, record
 from sparsegate.parity.drift.compare import compare as compare_with_baselines
@@ -26,28 +30,30 @@ from sparsegate.parity.drift.live import add_log, add_log_alone
 from sparsegate.parity.drift.report import DriftReport
 from sparsegate.parity.drift.serving import add_audit, add_tier_shares
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.gate.paths import Model, run_batched
+from sparsegate.parity.gate.paths import Model
 from sparsegate.parity.rules import Rules
 
 __all__ = ["LiveLog", "baselines", "compare", "monitor_release"]
+
+EXAMPLES = 4096  # on which a checkpoint's outputs are looked at as it is loaded
 
 Decide = Callable[[Floats], NDArray[Any]]
 Probabilities = Callable[[Floats], NDArray[Any] | None]
 
 
-def baselines(model: Path, samples: Samples, decide: Decide, probabilities: Probabilities) -> dict[str, Any]:
+def baselines(model: Path, samples: StoredSamples, decide: Decide, probabilities: Probabilities) -> dict[str, Any]:
     """What the ONNX model sees and does, as JSON, on these samples and on all the rows before them.
 
     The selection rows alone may be one quiet hour, beside which every morning would look like drift.
     """
-    market = samples.market
-    rows = complete_rows(market, samples.window)[:]
-    samples = replace(samples, rows=rows[market.times[rows] <= market.time_range(samples.rows)[1]])
+    market, last = samples.market, samples.market.time_range(samples.rows)[1]
+    rows = computed(lambda part: part[market.times[part] <= last], complete_rows(market, samples.window))
+    samples = replace(samples, rows=rows)
     return record(samples, Observer(Activations(model), decide, probabilities)).model_dump()
 
 
 def compare(
-    baselines: dict[str, Any], model: Path, samples: Samples, decide: Decide, probabilities: Probabilities
+    baselines: dict[str, Any], model: Path, samples: StoredSamples, decide: Decide, probabilities: Probabilities
 ) -> DriftReport:
     if (version := baselines.get("format_version")) != FORMAT_VERSION:
         raise BadRelease(
@@ -64,8 +70,13 @@ def monitor_release(
     checkpoint: Path | None = None,
     config: Path | None = None,
     log: LiveLog | None = None,
+    *,
+    address: str | None = None,
 ) -> DriftReport:
-    """The rules come from the release. `config` says how to read the new files, and where the user's code is."""
+    """The rules come from the release. `config` says how to read the new files, and where the user's code is.
+
+    `address` names a Ray cluster, over which the rows are spread.
+    """
     release = Release.open(path)
     manifest = release.manifest
     built = parse_config(manifest.config, str(release.folder / MANIFEST))
@@ -80,21 +91,23 @@ def monitor_release(
     rules = Rules(built.decision, built.costs, gate=built.gate, root=root, horizon=built.data.horizon)
     stored = json.loads((release.folder / VERDICT).read_bytes())["baselines"]
     served = Served(manifest.spec(release.folder), manifest.outputs)
-    fed = served.fed(samples, served)
-    report = compare(stored, release.model, fed, rules.decide, rules.probabilities)
-
-    outputs = cache(lambda: run_batched(served, fed, BATCH))
-    add_tier_shares(report, samples, served.tiers_of(fed), served.names, DENSE)
-    if dense := _dense(checkpoint, built, root, samples) if checkpoint else served.dense:
-        add_audit(report, samples, outputs(), run_batched(dense, served.fed(samples, dense), BATCH), rules)
-    else:
-        report.notes.append("This release holds no dense model. Pass --model to measure agreement with it.")
-    if checkpoint and sha256(checkpoint) != manifest.checkpoint_sha256:
-        report.notes.append(f"{checkpoint} is not the checkpoint that this release was built from.")
-    if logged is market:
-        add_log_alone(report, samples, outputs(), rules)
-    elif logged is not None:
-        add_log(report, logged, samples, outputs(), served, rules)
+    dense, modules = _dense(checkpoint, built, root, samples) if checkpoint else (served.dense, [])
+    with connected(address, modules) if address else nullcontext() as cluster:
+        samples = replace(samples, cluster=cluster)
+        fed = served.fed(samples, served)
+        report = compare(stored, release.model, fed, rules.decide, rules.probabilities)
+        add_tier_shares(report, samples, fed.map(lambda loaded, _: served.tiers_of(loaded)), served.names, DENSE)
+        outputs = cache(lambda: fed.run(served))
+        if dense:
+            add_audit(report, samples, outputs(), served.fed(samples, dense).run(dense), rules)
+        else:
+            report.notes.append("This release holds no dense model. Pass --model to measure agreement with it.")
+        if checkpoint and sha256(checkpoint) != manifest.checkpoint_sha256:
+            report.notes.append(f"{checkpoint} is not the checkpoint that this release was built from.")
+        if logged is market:
+            add_log_alone(report, samples, outputs(), rules)
+        elif logged is not None:
+            add_log(report, logged, samples, outputs(), served, rules)
     return report
 
 
@@ -115,12 +128,15 @@ def _users_config(
     return given, config.parent
 
 
-def _dense(checkpoint: Path, built: Config, root: Path, samples: Samples) -> Model:
-    import torch
-
+def _dense(checkpoint: Path, built: Config, root: Path, samples: StoredSamples) -> tuple[Model, list[ModuleType]]:
+    """With the user's modules that define it."""
+    from sparsegate.exporter.job import run_module
     from sparsegate.exporter.models.load import load_model
     from sparsegate.exporter.samples import model_samples
+    from sparsegate.exporter.user_modules import user_modules
 
-    rows = model_samples(built, samples.market, samples.rows)
-    model = load_model(checkpoint, built.model, root, lambda: rows, built.decision).requires_grad_(False)
-    return lambda inputs: model(torch.from_numpy(inputs)).numpy()
+    few = samples.load(thinned(Range(len(samples)), EXAMPLES))
+    model = load_model(
+        checkpoint, built.model, root, partial(model_samples, built, few.market, few.rows), built.decision
+    )
+    return partial(run_module, model), user_modules(model)

@@ -1,6 +1,5 @@
 """A release's tiers, run from their ONNX files, so that any host can monitor a release built for any other."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,11 @@ from sparsegate.engines.onnx_runtime import library
 from sparsegate.engines.signature import fed_inputs, read
 from sparsegate.engines.spec import EngineSpec
 from sparsegate.engines.tiers import DENSE, answering_tier
-from sparsegate.parity.data.market import Floats, Samples
+from sparsegate.exporter.chunked import BATCH, ChunkedSamples, EngineFiles
+from sparsegate.parity.data.arrays import Array
+from sparsegate.parity.data.market import Floats, Samples, StoredSamples
 from sparsegate.parity.gate.carried import with_states
-from sparsegate.parity.gate.paths import Model, run_batched
-
-BATCH = 256
+from sparsegate.parity.gate.paths import Model
 
 
 def portable_session(proto: onnx.ModelProto) -> Any:
@@ -35,7 +34,12 @@ class Served:
         self._spec, self._outputs = spec, outputs
         self._models = {tier.name: _onnx_model(tier.model) for tier in spec.tiers}
         self.names = list(self._models)
-        self.dense, self.remembers = self._models.get(DENSE), spec.options.state > 0
+        self.dense: Model | None = self._dense if DENSE in self._models else None
+        self.remembers = spec.options.state > 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a cluster's workers, which have none of the files."""
+        return _opened, (EngineFiles(self._spec), self._outputs)
 
     def __call__(self, inputs: Floats) -> Floats:
         outputs, tiers = np.empty((len(inputs), self._outputs), np.float32), self._tiers(inputs)
@@ -43,20 +47,28 @@ class Served:
             outputs[tiers == place] = self._models[self.names[place]](inputs[tiers == place])
         return outputs
 
-    def fed(self, samples: Samples, model: Model) -> Samples:
+    def fed(self, samples: StoredSamples, model: Model) -> ChunkedSamples:
         """With the states that `model` itself goes through."""
         state = self._spec.options.state
-        return replace(samples, market=with_states(samples.market, model, state).load()) if state else samples
+        market = with_states(samples.market, model, state) if state else samples.market
+        return ChunkedSamples(**vars(samples) | {"market": market})
 
-    def outputs(self, samples: Samples) -> Floats:
-        return run_batched(self, self.fed(samples, self), BATCH)
+    def outputs(self, samples: StoredSamples) -> Array:
+        return self.fed(samples, self).run(self)
 
     def tiers_of(self, samples: Samples) -> NDArray[np.intp]:
         """For each sample, the place among `names` of the tier that answers it."""
         return np.concatenate([self._tiers(inputs) for inputs in samples.batches(BATCH)])
 
+    def _dense(self, inputs: Floats) -> Floats:
+        return self._models[DENSE](inputs)
+
     def _tiers(self, inputs: Floats) -> NDArray[np.intp]:
         return answering_tier(self._spec.tiers, rows_of(inputs, self._spec.options))
+
+
+def _opened(files: EngineFiles, outputs: int) -> Served:
+    return Served(files.spec, outputs)
 
 
 def _onnx_model(model: Path) -> Model:

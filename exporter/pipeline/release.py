@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -37,7 +38,7 @@ def write_verdict(verdict: Verdict, folder: Path) -> None:
 def complete(folder: Path, gate: Gate, verdict: Verdict, targets: Targets, gated_files: dict[str, str]) -> Manifest:
     """Add the records of a pass to the folder that was gated. `gated_files` are its hashes from before the gate."""
     job, spec = gate.job, gate.spec
-    selection = job.samples(job.split.selection)
+    selection = replace(gate.runner.samples, rows=job.stored_split.selection)
     verdict.baselines = baselines(gate.candidate.model, selection, job.rules.decide, job.rules.probabilities)
     write_verdict(verdict, folder)
     probe.save(folder / PROBE, gate.probe_inputs, gate.replays)

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from sparsegate.engines.engine import Engine
-from sparsegate.exporter.chunked import BATCH, ChunkedSamples, EngineFiles
+from sparsegate.exporter.chunked import ChunkedSamples, EngineFiles
 from sparsegate.exporter.cluster import Cluster
 from sparsegate.exporter.job import Job, run_module
 from sparsegate.exporter.pipeline.evaluator import paths_of, quickest_path
@@ -16,7 +16,7 @@ from sparsegate.parity.data.arrays import Array, Derived, Indices, Range, comput
 from sparsegate.parity.data.market import Floats, Samples
 from sparsegate.parity.gate.carried import stream_carried
 from sparsegate.parity.gate.envelope import Envelope
-from sparsegate.parity.gate.paths import OnProgress, run_batched
+from sparsegate.parity.gate.paths import OnProgress
 
 EVERY_PATH_ROWS = 200_000  # up to this many, each path runs every row
 SPREAD_RUNS, RUN_ROWS, OF_EACH_KIND = 256, 256, 8192
@@ -36,11 +36,8 @@ class Runner:
         job = self.job
         if job.stored is job.market and not self.samples.cluster:
             return job.dense_outputs(self.rows[:], self.progress)
-        dense = partial(run_module, job.dense)
-        return self.samples.map(
-            lambda samples, on_progress: run_batched(dense, samples, BATCH, on_progress),
-            partial(self.progress, f"Running the dense model on {len(self.rows):,} rows"),
-        )
+        stage = f"Running the dense model on {len(self.rows):,} rows"
+        return self.samples.run(partial(run_module, job.dense), partial(self.progress, stage))
 
     def reach(self, envelope: Envelope) -> Array:
         """For each sample, how many times wider the envelope must be to hold it."""

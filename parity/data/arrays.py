@@ -6,6 +6,7 @@ Every function here gives the same result for any size of chunk. On rows that fi
 import tempfile
 import weakref
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from itertools import pairwise
@@ -263,6 +264,30 @@ def sums_between(values: Array, edges: Indices) -> NDArray[np.float64]:
         first, end = edges.searchsorted(chunk.start, "right") - 1, edges.searchsorted(chunk.stop)
         sums[first:end] += np.add.reduceat(values[chunk], (edges[first:end] - chunk.start).clip(0), dtype=np.float64)
     return sums
+
+
+def count_until(values: Array, most: int) -> int:
+    """How many of the sorted `values` are no larger."""
+    return bisect_right(range(len(values)), most, key=lambda place: int(values[place]))
+
+
+def search_sorted(values: Array, wanted: Indices) -> NDArray[np.int64]:
+    """`np.searchsorted`, which reads only from the least that is wanted to the largest."""
+    start, stop = count_until(values, wanted.min() - 1), count_until(values, wanted.max() - 1)
+    found = np.full(wanted.shape, start, np.int64)
+    for chunk in chunks(stop - start):
+        found += values[start + chunk.start : start + chunk.stop].searchsorted(wanted)
+    return found
+
+
+def updated(values: Array, places: Array, others: Array) -> Array:
+    """A copy of `values` with `others` at `places`."""
+    copy = allocate(len(values), values.dtype, values.shape[1:])
+    for chunk in chunks(len(values)):
+        copy[chunk] = values[chunk]
+    for chunk in chunks(len(places)):
+        copy[places[chunk]] = others[chunk]
+    return copy
 
 
 def run_edges(values: Array) -> NDArray[np.int64]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsegate.parity.data.arrays import Array, LazyArray, extent, taken
+from sparsegate.parity.data.arrays import Array, Indices, LazyArray, extent, taken
 
 Floats = NDArray[np.float32]
 Rows = NDArray[np.int64]
@@ -82,17 +82,30 @@ class Market(StoredMarket):
 
 
 @dataclass(frozen=True)
-class Samples:
-    """The windows that end at `rows`, shaped for the model and copied out only on request."""
+class StoredSamples:
+    """The windows that end at `rows`, shaped for the model."""
 
-    market: Market
-    rows: Rows
+    market: StoredMarket
+    rows: Array
     window: int
     shape: tuple[int, ...]
     features_first: bool = False  # the model wants (features, time), as Conv1d does
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def load(self, places: slice | Indices) -> "Samples":
+        """Those at `places` among `rows`, which must be in order, with only as much of the market as they need."""
+        loaded = self.market.load_windows(self.rows[places], self.window)
+        return Samples(*loaded, self.window, self.shape, self.features_first)
+
+
+@dataclass(frozen=True)
+class Samples(StoredSamples):
+    """Of a market in memory. The windows are copied out only on request."""
+
+    market: Market
+    rows: Rows
 
     def __getitem__(self, which: Rows | slice) -> Floats:
         windows = self.market.features[self.rows[which, None] + np.arange(1 - self.window, 1)]

@@ -1,13 +1,12 @@
 """Cut market data by time into purged calibration, selection and gate rows."""
 
-from bisect import bisect_right
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 
 import numpy as np
 
-from sparsegate.parity.data.arrays import Array, Range, chunks, computed, run_edges
+from sparsegate.parity.data.arrays import Array, Range, chunks, computed, count_until, run_edges
 from sparsegate.parity.data.market import Rows, StoredMarket
 from sparsegate.parity.data.sorting import Sorting
 from sparsegate.parity.errors import BadInput
@@ -80,11 +79,11 @@ def rolling(
     """Consecutive periods after calibration, each as the gate rows of an equally long window just before it."""
     cutter = _Cutter(market, window, horizon)
     seen, _ = cutter.inner_edges(trained_until)
-    length, count = cutter.rows_until(seen), len(cutter.rows)
+    length, count = count_until(cutter.times, seen), len(cutter.rows)
     edges = [seen, *(cutter.time_at(length, count, fold / folds, seen) for fold in range(1, folds + 1))]
     splits = []
     for begin, end in pairwise(edges):
-        past = cutter.rows_until(begin)
+        past = count_until(cutter.times, begin)
         calibrated = cutter.time_at(past - length, past, 1 - ROLLING_SELECTION_SHARE, begin)
         splits.append(cutter.cut((int(cutter.times[past - length]) - 1, calibrated, begin, end)))
     return splits
@@ -126,9 +125,6 @@ class _Cutter:
         self.start, self.end = int(self.times[0]) - 1, int(self.times[-1])
         self.notes: list[str] = []
 
-    def rows_until(self, time: int) -> int:
-        return bisect_right(range(len(self.times)), time, key=lambda place: int(self.times[place]))
-
     def time_at(self, first: int, end: int, share: float, default: int) -> int:
         """The time by which `share` of the rows from `first` to `end` have passed, counting in order of time."""
         return int(self.times[first + max(round(share * (end - first)) - 1, 0)]) if end > first else default
@@ -148,7 +144,7 @@ class _Cutter:
                 f"{self.market.source}: no rows follow [data] trained_until ({time_text(until)}): the data ends at "
                 f"{time_text(self.end)}. The gate needs rows that the dense model has not seen"
             )
-        trained = self.rows_until(until)
+        trained = count_until(self.times, until)
         if trained >= FEWEST_TRAINED_ROWS or until >= seen:
             return until, self.time_at(trained, len(self.rows), SELECTION_SHARE, until)
         self.notes.append(f"Only {trained:,} rows precede trained_until, so the rows are split 60%, 15% and 25%.")

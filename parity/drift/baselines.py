@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from sparsegate.parity.data.market import Floats, Samples
+from sparsegate.parity.data.arrays import Range, taken
+from sparsegate.parity.data.market import Floats, Samples, StoredSamples
+from sparsegate.parity.data.sorting import Sorting
 
 FORMAT_VERSION = 1
 BLOCKS = 32
@@ -62,7 +64,7 @@ class Block:
     frozen: NDArray[np.bool_]  # the features that kept one value, and did not in the baseline
 
 
-def record(samples: Samples, observer: Observer) -> Baselines:
+def record(samples: StoredSamples, observer: Observer) -> Baselines:
     features = samples.market.features[samples.rows[:: max(len(samples) // 20_000, 1)]].astype(np.float64)
     scale = Scale(
         block_rows=min(int(np.clip(len(samples) // BLOCKS, *BLOCK_ROWS)), len(samples)),
@@ -79,12 +81,12 @@ def record(samples: Samples, observer: Observer) -> Baselines:
     return Baselines(rows=len(samples), scale=scale, series=series, feature_shifts=shifts)
 
 
-def observe(samples: Samples, scale: Scale, observer: Observer) -> list[Block]:
+def observe(samples: StoredSamples, scale: Scale, observer: Observer) -> list[Block]:
     """Evenly spaced blocks, in time order across symbols. The last ends at the newest row."""
-    rows = samples.rows[np.argsort(samples.market.times[samples.rows], kind="stable")]
-    length = min(scale.block_rows, len(rows))
-    starts = np.linspace(len(rows) - length, 0, min(round(len(rows) / length), BLOCKS)).astype(np.int64)[::-1]
-    return [_block(replace(samples, rows=np.sort(rows[start : start + length])), scale, observer) for start in starts]
+    places = Sorting(taken(samples.market.times, samples.rows)).ordered(Range(len(samples)))
+    length = min(scale.block_rows, len(places))
+    starts = np.linspace(len(places) - length, 0, min(round(len(places) / length), BLOCKS)).astype(np.int64)[::-1]
+    return [_block(samples.load(np.sort(places[start : start + length])), scale, observer) for start in starts]
 
 
 def _block(whole: Samples, scale: Scale, observer: Observer) -> Block:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
-from sparsegate.parity.data.market import Samples
+from sparsegate.parity.data.market import StoredSamples
 from sparsegate.parity.data.splits import time_text
 from sparsegate.parity.drift.baselines import BLOCK_ROWS, Baselines, BaselineSeries, Block, Observer, observe
 from sparsegate.parity.drift.report import LATEST_SHARE, DriftReport, Measure, Reading
@@ -33,7 +33,7 @@ MARGINS = {
 TWO_SIDED = {"feature spread", "activation sparsity", "entropy", "decisions"}  # the others alert only on a rise
 
 
-def compare(baselines: Baselines, samples: Samples, observer: Observer) -> DriftReport:
+def compare(baselines: Baselines, samples: StoredSamples, observer: Observer) -> DriftReport:
     market, notes = samples.market, list(samples.market.notes)
     if len(samples) < BLOCK_ROWS[0]:
         raise BadInput(

@@ -1,6 +1,5 @@
 """The record, across runs, of every candidate tried and every look at the gate's rows."""
 
-from bisect import bisect_right
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
+from sparsegate.parity.data.arrays import count_until
 from sparsegate.parity.data.market import StoredMarket
 from sparsegate.parity.gate.ledger_file import LedgerFile
 from sparsegate.parity.gate.results import Judgement
@@ -173,8 +173,7 @@ def _shares(subject: Subject, market: StoredMarket) -> bool:
 
 
 def _mids(market: StoredMarket, times: Any) -> Any:
-    every = range(len(market))
-    rows = np.array([bisect_right(every, time, key=lambda row: int(market.times[row])) - 1 for time in times], np.int64)
+    rows = np.array([count_until(market.times, time) - 1 for time in times], np.int64)
     return (market.bid[rows] + market.ask[rows]) / 2
 
 

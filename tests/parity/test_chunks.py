@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from compare import assert_alike
 
 from sparsegate.parity.data import arrays
 from sparsegate.parity.data.arrays import DiskArray, Range, whole_runs
@@ -14,7 +15,6 @@ from sparsegate.parity.gate.audit import Audit
 from sparsegate.parity.gate.judge import Judge
 from sparsegate.parity.proof import world
 from sparsegate.parity.rules import CostSettings, DecisionSettings, LabelSettings, Rules
-from tests.support.compare import assert_alike
 
 MINUTE = 60 * 10**9
 RULE = "def decide(outputs):\n    return (outputs[:, 2].cumsum() / 20).round().clip(-2, 2)\n"

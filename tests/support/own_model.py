@@ -33,8 +33,7 @@ class Net(nn.Module):
         self.body = nn.Sequential(*block(32, 32), *block(32, 32), nn.Linear(32, 3))
 
     def forward(self, x):
-        if self.training:
-            kill_first_worker()
+        kill_first_worker()
         return self.body(x)
 """
 CONFIG = """
