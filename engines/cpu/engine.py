@@ -152,7 +152,7 @@ class CpuStream:
         if answer == Status.NOT_FINITE:
             raise non_finite(row)
         if answer == Status.OVERFLOW:
-            raise BadFeatures("a recent row is so large that it overflows float32 inside the model")
+            raise BadFeatures("a recent row overflows float32 inside the model, or lies outside its domain")
         return None
 
     def prepare(self) -> None:

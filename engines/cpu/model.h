@@ -32,7 +32,7 @@ const char *model_feature_name(int64_t feature); /* UTF-8, or NULL past the last
 enum model_status {
     MODEL_OK = 0,
     MODEL_NOT_FINITE = 1,      /* a feature is NaN or infinite */
-    MODEL_OVERFLOW = 2,        /* finite features overflowed float32 inside the model */
+    MODEL_OVERFLOW = 2,        /* finite features overflowed float32, or lie outside the model's domain */
     MODEL_FILLING = 4,         /* the stream has not yet seen a whole window */
     MODEL_NO_MEMORY = 5,
     MODEL_NO_SUCH_PATH = 6,    /* this CPU or this library lacks the instruction set that was named */

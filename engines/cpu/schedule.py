@@ -141,7 +141,7 @@ def why_nothing_is_cached(plan: Schedule, window: int) -> str | None:
         return "a sample is one row, so no work is repeated"
     if graph.operations[0].rows == 1:
         return "the first layer has other weights for each row of the window, so no result recurs"
-    if any(isinstance(step, g.Dense) and reuse[step].rows for step in graph.operations):
+    if any(isinstance(step, g.Dense | g.Reduce) and step.layer and reuse[step].rows for step in graph.operations):
         return None
     first = next((step for step in graph.operations if not reuse[step].rows), graph.operations[-1])
     return f"node '{first.name}' depends on where a row lies in the window, so all its results change on every tick"

@@ -69,7 +69,7 @@ def reduction(node: Node, kind: Reduction, formula: Formula, *operands: Operand)
             leaves.append(replace(read, source=len(sources) - 1))
         else:
             leaves.append(_constant_terms(node, np.atleast_1d(np.asarray(operand, np.float32)), shape, order))
-    partials = 1 if not along_terms else MOST_PARTIALS if terms >= 4 * MOST_PARTIALS else FEWEST_PARTIALS
+    partials = 1 if not along_terms else MOST_PARTIALS if terms >= 2 * MOST_PARTIALS else FEWEST_PARTIALS
     rows, width = order.shape[1:]
     return _view(Reduce(node.name, tuple(sources), rows, width, formula(*leaves), kind, terms, partials), order, shape)
 

@@ -48,6 +48,7 @@ RULES: dict[str, Callable[[Node], list[Value]]] = {
     "LayerNormalization": reductions.layer_norm,
     **dict.fromkeys(("Softmax", "LogSoftmax"), reductions.softmax),
     **dict.fromkeys(("Gemm", "MatMul"), products.matmul),
+    "DFT": products.fourier,
     "Einsum": products.einsum,
     "Conv": layers.conv,
     "ConvTranspose": layers.conv_transpose,

@@ -1,5 +1,6 @@
 """Linear layers, convolutions and pooling."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -8,7 +9,7 @@ import numpy as np
 
 from sparsegate.engines.graph import Dense, Linear, Operation, Pool, Slide
 from sparsegate.engines.lowering.arithmetic import affine
-from sparsegate.engines.lowering.compute import reduction
+from sparsegate.engines.lowering.compute import moved, reduction
 from sparsegate.engines.lowering.layout import Lanes, arranged, with_zeros
 from sparsegate.engines.lowering.node import Array, Node, QuantizedWeight, Value, View
 
@@ -77,6 +78,13 @@ def _convolve(node: Node, view: View, weight: Array, scale: Array | None, slides
 
 def pool(node: Node) -> list[Value]:
     view = node.view()
+    if np.diff(view.index // view.of.size, axis=1).any():  # torch took the batch for the channels
+        swap = functools.partial(np.swapaxes, axis1=0, axis2=1)
+        return [moved(_pooled(node, moved(view, swap)), swap)]
+    return [_pooled(node, view)]
+
+
+def _pooled(node: Node, view: View) -> View:
     slides = _slides(node, view, node.attributes.get("kernel_shape", view.index.shape[2:]))
     kind: Literal["max", "sum"] = "max" if "Max" in node.kind else "sum"
     if found := _patches(node, view, slides):
@@ -89,12 +97,12 @@ def pool(node: Node) -> list[Value]:
             node, kind, lambda x, real: real.where(x, padding), with_zeros(node, view, index), index >= 0
         )
     if kind == "max":
-        return [result]
+        return result
     counts = np.ones(())
     for axis, (slide, length) in enumerate(zip(slides, view.index.shape[2:], strict=True)):
         before, after = _padding(node, length, slide, axis) if node.attributes.get("count_include_pad") else (0, 0)
         counts = np.multiply.outer(counts, ((slide.reads() >= -before) & (slide.reads() < length + after)).sum(axis=1))
-    return [affine(node, result, 1 / counts, 0.0)]
+    return affine(node, result, 1 / counts, 0.0)
 
 
 def weight_of(node: Node, view: View, output_axis: int) -> tuple[Array, Array | None]:

@@ -55,6 +55,24 @@ def _dot(node: Node, left: Operand, right: Operand) -> View:
     return reduction(node, "dot", operator.mul, view, other)
 
 
+def fourier(node: Node) -> list[Value]:
+    """DFT, as a linear layer on real and imaginary parts: a window is too short for an FFT to gain much."""
+    view, inverse, one_sided = node.view(), node.attributes.get("inverse"), node.attributes.get("onesided")
+    axis = int(node.constant(2, -2).item() if node.opset >= 20 else node.attributes.get("axis", 1)) % view.index.ndim
+    index = np.moveaxis(view.index, axis, -2)
+    size, parts = index.shape[-2:]
+    basis = np.kron(np.eye(size), np.array([[1], [1j]])[:parts])
+    length = int(node.constant(1).item()) if node.has(1) else None
+    if inverse and one_sided:
+        images = np.fft.irfft(basis, length)[..., None]
+    else:
+        spectra = (np.fft.ifft if inverse else np.fft.fft)(basis, length)
+        images = np.stack([spectra.real, spectra.imag], -1)[:, : spectra.shape[1] // 2 + 1 if one_sided else None]
+    weight = images.reshape(len(images), -1).T.round(15).astype(np.float32)
+    result = linear(node, replace(view, index=index.reshape(*index.shape[:-2], -1)), weight, None)
+    return [replace(result, index=np.moveaxis(result.index.reshape(*index.shape[:-2], *images.shape[1:]), -2, axis))]
+
+
 def einsum(node: Node) -> list[Value]:
     operands = node.operands()
     labels, wanted = _labels(node.attributes["equation"], [len(shape_of(operand)) for operand in operands])
