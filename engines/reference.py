@@ -51,7 +51,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "arctan": np.arctan,
     "erf": np.vectorize(math.erf, otypes="d"),
     "fma": lambda x, factor, addend: x.astype(np.float64) * factor + addend,
-    "where": lambda condition, if_true, if_false: np.where(condition != 0, if_true, if_false),
+    "where": lambda condition, if_true, if_false: np.asarray(np.where(condition != 0, if_true, if_false)),
 }
 _REDUCTIONS: dict[str, np.ufunc] = {
     "sum": np.add,

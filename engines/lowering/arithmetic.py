@@ -12,7 +12,7 @@ import onnx
 from sparsegate.engines.engine import Floats
 from sparsegate.engines.expression import Expression, apply
 from sparsegate.engines.graph import Activation, Operation
-from sparsegate.engines.lowering.compute import Formula, broadcast_shape, pointwise, shape_of
+from sparsegate.engines.lowering.compute import Formula, broadcast_shape, pointwise
 from sparsegate.engines.lowering.layout import compact, in_order_of, per_sample
 from sparsegate.engines.lowering.node import Array, Node, Value, View
 
@@ -39,7 +39,7 @@ def affine(node: Node, view: View, scale: Array | float, shift: Array | float) -
     terms = [np.asarray(term, np.float32) for term in (scale, shift)]
     if not all(np.isfinite(term).all() for term in terms):  # as an attention mask is not
         return pointwise(node, lambda x, scale, shift: x * scale + shift, view, *terms)
-    shape = broadcast_shape(node, *map(shape_of, (view, *terms)))
+    shape = broadcast_shape(node, view.index.shape, *(term.shape for term in terms))
     view = compact(node, replace(view, index=np.broadcast_to(view.index, shape)))
     both = np.stack([per_sample(node, in_order_of(view, term)) for term in terms])
     if (both == both[:, :1]).all():

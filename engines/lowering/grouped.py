@@ -26,7 +26,7 @@ def without_zeros(op: Dense) -> Operation:
     def by_output(values: np.ndarray) -> Constant:
         return Constant.of(np.tile(values.reshape(1, outputs, -1), (1, op.across.places, 1)).astype(np.float32))
 
-    source, time, across = _padded(op, _quantized(op) if layer.is_int8 else op.source)
+    source, time, across = _padded(op, op.source if layer.input_scale is None else _quantized(op, layer.input_scale))
     firsts = np.arange(outputs) // outs * ins
     index = time.reads()[:, :1, None] * source.width + across.reads()[:, :1] * op.channels + firsts
     offsets = time.reads()[0, :, None, None] * source.width + across.reads()[0, :, None] * op.channels + np.arange(ins)
@@ -42,12 +42,12 @@ def without_zeros(op: Dense) -> Operation:
     return Map(op.name, (sums,), op.rows, op.width, total)
 
 
-def _quantized(op: Dense) -> Map:
+def _quantized(op: Dense, step: float) -> Map:
     source, layer = op.source, op.layer
     x: Expression = Read.whole(0, source.rows, source.width)
     if layer.input_multiplier is not None:
         x *= Constant.of(np.resize(layer.input_multiplier[: op.channels], (1, source.width, 1)))
-    return Map(op.name, (source,), source.rows, source.width, apply("rint", x / layer.input_scale).max(-128).min(127))
+    return Map(op.name, (source,), source.rows, source.width, apply("rint", x / step).max(-128).min(127))
 
 
 def _padded(op: Dense, source: Operation) -> tuple[Operation, Slide, Slide]:
@@ -58,4 +58,8 @@ def _padded(op: Dense, source: Operation) -> tuple[Operation, Slide, Slide]:
     columns = (places[:, None] * op.channels + np.arange(op.channels)).ravel()
     inside = ((rows >= 0) & (rows < source.rows))[:, None] & (columns >= 0) & (columns < source.width)
     index = np.where(inside, rows[:, None] * source.width + columns, -1)
-    return Gather(op.name, (source,), *index.shape, index), replace(op.time, padding=0), replace(op.across, padding=0)
+    return (
+        Gather(op.name, (source,), len(rows), len(columns), index),
+        replace(op.time, padding=0),
+        replace(op.across, padding=0),
+    )

@@ -51,7 +51,7 @@ def conv_transpose(node: Node) -> list[Value]:
     pads, extras = (node.attributes.get(name, [0] * 2 * len(ones)) for name in ("pads", "output_padding"))
     sizes = [(size - 1) * stride + 1 for size, stride in zip(view.index.shape[2:], strides, strict=True)]
     index = np.full((*view.index.shape[:2], *sizes), -1)
-    index[(..., *(slice(None, None, stride) for stride in strides))] = view.index
+    index[tuple(slice(None, None, stride) for stride in (1, 1, *strides))] = view.index
     slides = []
     for axis, taps in enumerate(weight.shape[2:]):
         reach, (before, after) = (taps - 1) * dilations[axis], pads[axis :: len(ones)]

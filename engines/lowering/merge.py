@@ -31,12 +31,12 @@ def merge_loops(operations: list[Operation]) -> list[Operation]:
         if not isinstance(loop, Map) or not (readers[loop] or loop is operations[-1]):
             continue
         _tidy(loop)
-        while source := next((one for one in loop.sources if _merge(loop, one, readers[one] == {loop})), None):
-            readers[source].remove(loop)
-            for earlier in source.sources:
+        while merged := next((one for one in loop.sources if _merge(loop, one, readers[one] == {loop})), None):
+            readers[merged].remove(loop)
+            for earlier in merged.sources:
                 readers[earlier].add(loop)
-                if not readers[source]:
-                    readers[earlier].discard(source)
+                if not readers[merged]:
+                    readers[earlier].discard(merged)
     return in_order(operations[-1])
 
 
@@ -87,7 +87,8 @@ def _merge(loop: Map, source: Operation, only_reader: bool) -> bool:
 
 def _through(loop: Map, read: Read, source: Operation, inner: Expression) -> Expression | None:
     """The source's expression at the places that are read, unless it would load worse vectors."""
-    positions, leaves = read.positions, {}
+    positions = read.positions
+    leaves: dict[Expression, Expression] = {}
     for leaf in inner.nodes():
         if isinstance(leaf, Constant) and leaf.values.size > 1:
             values = np.broadcast_to(leaf.values[..., 0], (source.rows, source.width))

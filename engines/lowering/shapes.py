@@ -32,7 +32,7 @@ def move(node: Node) -> list[Value]:
 
 def _elements(node: Node) -> tuple[Array, ...]:
     """The index of a GatherElements or a ScatterElements, as NumPy takes it."""
-    index = list(np.indices(node.constant(1).shape))
+    index: list[Array] = list(np.indices(node.constant(1).shape))
     index[node.attributes.get("axis", 0)] = node.constant(1)
     return tuple(index)
 
@@ -53,7 +53,7 @@ def concat(node: Node) -> list[Value]:
     axis, operands = node.attributes["axis"], node.operands()
     filled = [operand for operand in operands if shape_of(operand)[axis]]
     if not (views := [operand for operand in filled if isinstance(operand, View)]):
-        return [np.concatenate(filled, axis)]
+        return [np.concatenate([np.asarray(one) for one in filled], axis)]
     # A constant becomes a map of a part of a view, which says what belongs to which sample.
     beside = moved(views[0], lambda index: index.take([0], axis))
     views = [

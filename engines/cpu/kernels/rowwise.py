@@ -45,7 +45,8 @@ def concat(step: Step) -> None:
 
 def lookup(op: g.Lookup, place: Place, step: Step) -> Value:
     """Gives nonzero if a value is not the number of a row. It then reads the first row."""
-    (count, size), table, missed = op.table.shape, place(op.table), Variable(0)
+    (count, size), table = op.table.shape, place(op.table)
+    missed = Variable(0)
     with ir.loop(step.stop, start=step.first) as row, ir.loop(step.samples * step.source.width * 4, 4) as offset:
         number = step.source.row(row).at(offset).load(F32)
         inside = (number >= 0) & (number < count)
