@@ -59,10 +59,14 @@ def compare(
     module: Any = None,
     *,
     name: str = "release",
+    fused: Path | None = None,
     method: TimingMethod,
     on_batch: Callable[[int], None] = lambda batch: None,
 ) -> Results:
-    """`dense` is the fp32 model's ONNX file and `module` its torch module. `inputs` are consecutive samples."""
+    """`dense` is the fp32 model's ONNX file and `module` its torch module. `inputs` are consecutive samples.
+
+    `fused` is the same model with ONNX's own recurrent operators, which a peer may run faster.
+    """
     found, peers = Results(), method.peers
     if method.cold_megabytes:
         found.note(f"Caches are cold: {method.cold_megabytes} MB of other memory are written before each call.")
@@ -75,6 +79,7 @@ def compare(
     with tempfile.TemporaryDirectory() as folder:
         field = [entrant for title, engine in engines.items() for entrant in entrants.of_engine(title, engine, model)]
         field += entrants.on_release(model, inputs, batches, peers, Path(folder))
+        field += entrants.on_fused(fused, batches, peers, Path(folder)) if fused else []
         field += entrants.on_dense(dense, batches, peers, Path(folder)) if dense else []
         field += entrants.in_torch(module, model, "dense" if dense and module else "peer", peers)
         opened = {}

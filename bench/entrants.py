@@ -14,7 +14,7 @@ from sparsegate.bench.peers.tensor_rt import tensorrt
 from sparsegate.bench.results import Role
 from sparsegate.engines.baseline import Prepare, onnx_runtime
 from sparsegate.engines.cuda import gpu
-from sparsegate.engines.engine import Engine, Floats
+from sparsegate.engines.engine import Engine, Floats, Stream
 from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.lowering import lower
 from sparsegate.engines.onnx_calls import Run
@@ -48,26 +48,38 @@ def of_engine(name: str, engine: Engine, model: Path) -> Iterator[Entrant]:
         into = lambda features: engine(features, out)  # noqa: E731
         yield entrant(f"{name} with out", open=lambda: lambda batch: into, engine=engine, only_batch_1=True)
     stream, window = engine.stream(), engine.options.window
-    if engine.target != "cpu" or window == 1:
+    if engine.target != "cpu" or (window == 1 and not engine.options.state):
         return
 
     def rows(sample: Floats) -> Floats:
         return sample.reshape(-1, window).T if engine.options.features_first else sample.reshape(window, -1)
 
     def newest_row(sample: Floats) -> Floats:
-        return np.ascontiguousarray(rows(sample)[-1])
+        return np.ascontiguousarray(rows(sample)[-1, : engine.stream_features])
 
     def prepared(sample: Floats) -> Floats:
         stream.prepare()
         return newest_row(sample)
 
     def replay(sample: Floats) -> Floats:
+        if engine.options.state:
+            return engine(sample) if _carries(engine, stream, newest_row(sample)) else np.full(engine.outputs, np.nan)
         # The window arrives after other rows, so that it is the cached path that answers.
         return np.asarray([stream.push(row) for row in np.tile(rows(sample), (2, 1))][-1])[None]
 
     pushing = functools.partial(entrant, open=lambda: lambda batch: stream.push, only_batch_1=True, checked_by=replay)
     yield pushing(f"{name} stream", setup=newest_row)
-    yield pushing(f"{name} stream, answer after prepare", setup=prepared)
+    if window > 1:
+        yield pushing(f"{name} stream, answer after prepare", setup=prepared)
+
+
+def _carries(engine: Engine, stream: Stream, row: Floats) -> bool:
+    """A stream cannot start from a sample's state, so it is held against the engine's own steps."""
+    stream.reset()
+    answer, count = np.zeros(engine.outputs, np.float32), engine.stream_outputs
+    for _ in range(2):
+        answer, pushed = engine(np.append(row, answer[count:])[None])[0], stream.push(row)
+    return pushed is not None and np.array_equal(pushed, answer[:count])
 
 
 def on_release(
@@ -87,6 +99,12 @@ def on_release(
             opened = functools.partial(_xnnpack, model, form, inputs[: graphs.CALIBRATION_SAMPLES])
             found.append(Entrant(f"XNNPACK {form}", "peer", form.split()[-1].lower(), opened, _size(graph)))
     return found
+
+
+def on_fused(fused: Path, batches: Sequence[int], peers: Sequence[str], folder: Path) -> list[Entrant]:
+    dynamic = functools.cache(lambda: graphs.write_dynamic(fused, folder / "fused dynamic.onnx"))
+    found = _runtimes("fused fp32", "peer", "fp32", lambda: fused, batches, peers)
+    return found + _runtimes("fused dynamic INT8", "peer", "int8", dynamic, batches, [*{"onnxruntime"} & {*peers}])
 
 
 def on_dense(dense: Path, batches: Sequence[int], peers: Sequence[str], folder: Path) -> list[Entrant]:

@@ -9,6 +9,7 @@ from itertools import product
 from torch import nn
 
 from sparsegate.bench.matrix import networks
+from sparsegate.bench.matrix.ticks import StatefulGru
 from sparsegate.parity.errors import BadInput
 
 BATCHES = (1, 8, 256, 4096)
@@ -42,6 +43,7 @@ class NetworkCase:
     features_first: bool = False
     leading: tuple[int, ...] = ()  # axes before the window's, in one sample
     batches: tuple[int, ...] = BATCHES[:3]
+    stateful: bool = False
 
 
 Case = Mlp | NetworkCase
@@ -64,6 +66,8 @@ DEFAULT: tuple[Case, ...] = (
     NetworkCase("deeplob", networks.DeepLob, 40, 100, int8=False, leading=(1,), batches=BATCHES[:2]),
     NetworkCase("lstm", partial(networks.RecurrentNet, nn.LSTM), 6, 60, int8=False),
     NetworkCase("gru", partial(networks.RecurrentNet, nn.GRU), 6, 60, int8=False),
+    NetworkCase("gru-tick", StatefulGru, 6, 1, int8=True, batches=(1,), stateful=True),
+    NetworkCase("gru-tick-fp32", StatefulGru, 6, 1, int8=False, batches=(1,), stateful=True),
     NetworkCase("transformer", networks.Transformer, 40, 32, int8=True),
     NetworkCase("bilinear", partial(networks.Bilinear, window=10), 40, 10, int8=False),
     NetworkCase("bin", partial(networks.NormalisedBilinear, window=10), 40, 10, int8=False, features_first=True),

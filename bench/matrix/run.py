@@ -11,6 +11,7 @@ import torch
 from sparsegate.bench.compare import TimingMethod, compare
 from sparsegate.bench.matrix.cases import BATCHES, FEATURES, Case, Mlp, NetworkCase
 from sparsegate.bench.matrix.mlps import write_mlp
+from sparsegate.bench.matrix.ticks import as_a_step
 from sparsegate.bench.results import Results
 from sparsegate.engines.engine import Floats, Options
 from sparsegate.engines.errors import Unsupported
@@ -29,6 +30,7 @@ from sparsegate.parity.data.settings import DataSettings
 from sparsegate.parity.data.simulate import simulate_book
 
 SAMPLES = 8192
+FUSED = "fused.onnx"
 CALIBRATION_SAMPLES = 256
 
 
@@ -54,7 +56,7 @@ def run_matrix(
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
             model = Path(folder) / "model.onnx"
             samples, module = _write(case, model)
-            options, engines = Options(sizes, samples.window, samples.features_first), {}
+            options, engines = Options(sizes, samples.window, samples.features_first, state=samples.market.state), {}
             for target in (target for target, reason in lacking.items() if not reason):
                 try:
                     engines[target] = stack.enter_context(trial_engine(EngineSpec.of(model, options), target))
@@ -67,6 +69,7 @@ def run_matrix(
                 sizes,
                 module=module,
                 name=case.name,
+                fused=model.with_name(FUSED) if options.state else None,
                 method=method,
                 on_batch=lambda batch: progress(stage, sizes.index(batch) / len(sizes)),  # noqa: B023
             )
@@ -84,9 +87,12 @@ def _write(case: Case, model: Path) -> tuple[Samples, torch.nn.Module | None]:
     samples = _samples(case.features, case.window, shape, case.features_first)
     examples = samples.spread(32)
     module = shipped = _settled(case, examples)
+    if case.stateful:
+        shipped, samples = as_a_step(module, samples)
+        export_onnx(module, examples := samples.spread(32), model.with_name(FUSED))
     if case.int8:
         some = TrainingData(samples).subset(np.arange(0, SAMPLES, SAMPLES // CALIBRATION_SAMPLES))
-        shipped = compress(module, Recipe.parse("int8"), some, CompressSettings.model_validate({"effort": 0.05})).model
+        shipped = compress(shipped, Recipe.parse("int8"), some, CompressSettings.model_validate({"effort": 0.05})).model
     export_onnx(shipped, examples, model)
     return samples, module
 
