@@ -123,7 +123,14 @@ class Gate:
         verdict = conclude(
             self.paths,
             job.rules,
-            notes=[*job.notes, *self.split.notes, *metadata.notes, *notes, *dict.fromkeys(self.notes)],
+            notes=[
+                *self._slower_than_dense(),
+                *job.notes,
+                *self.split.notes,
+                *metadata.notes,
+                *notes,
+                *dict.fromkeys(self.notes),
+            ],
             recipe=metadata.recipe,
             looks=self.place.number,
             files_gated=self.place.total,
@@ -158,6 +165,19 @@ class Gate:
         if verdict.worst:
             job.ledger.add_trial(self.candidate.sha256, metadata.recipe, self.look.time_range, verdict.worst.judgement)
         return verdict
+
+    def _slower_than_dense(self) -> list[str]:
+        """Of the engine that `load` opens by default."""
+        goal = self.job.config.build.optimize_for
+        rows = [row for row in self.latency if row.batch == goal.batch]
+        engines, dense = [row for row in rows if not row.baseline], [row.p50 for row in rows if row.baseline]
+        default = min(engines, key=lambda row: (row.name != goal.target, row.p50), default=None)
+        if not (default and dense and default.p50 > dense[0]):
+            return []
+        return [
+            f"This is SLOWER than the dense model: at batch {goal.batch}, {default.name} takes {default.p50:.1f} µs, "
+            f"and the fp32 model on ONNX Runtime {dense[0]:.1f}."
+        ]
 
     def _run(self, target: str, load: Callable[[str], Engine], size: int) -> None:
         """An engine that raises fails the gate."""

@@ -24,6 +24,8 @@ from sparsegate.exporter.compress import stages
 from sparsegate.exporter.demo import DemoModel
 from sparsegate.exporter.pipeline import release
 from sparsegate.exporter.pipeline.compressor import own_code
+from sparsegate.exporter.pipeline.gate import Gate
+from sparsegate.parity.records import LatencyRecord
 from sparsegate.parity.verdict import Verdict
 
 CPU = ("--target", "cpu", "--replace")
@@ -255,3 +257,14 @@ def test_auto_chooses_without_the_gate_rows_and_a_rerun_chooses_the_same(project
     assert len(selection_trials) == sum(c.agreement is not None for c in verdict.candidates) - 1
     assert project.build("--recipe", "auto").code == 0
     assert (project.current / "model.onnx").read_bytes() == model
+
+
+@pytest.mark.parametrize("dense_p50", [1e-3, 1e9])
+def test_an_engine_that_is_slower_than_the_dense_model_says_so(project, dense_p50, monkeypatch):
+    def timed(self, name, run, size, baseline=False):
+        return [LatencyRecord(name, 1, size, *[dense_p50 if baseline else 5.0] * 3, baseline)]
+
+    monkeypatch.setattr(Gate, "_time", timed)
+    ran = project.gate(project.out, "--target", "cpu")
+    assert ran.code == 0, ran.text
+    assert ("SLOWER than the dense model: at batch 1, cpu takes 5.0 µs" in ran.text) == (dense_p50 < 5)
