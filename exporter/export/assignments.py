@@ -48,11 +48,19 @@ def _select(x: Tensor, values: Tensor, axis: int, index: int) -> Any:
 
 
 def _listed(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
-    (axis, places), *others = [(axis, places) for axis, places in enumerate(indices) if places is not None]
-    if others or accumulate or places.dim() != 1 or places.dtype != torch.int64 or not isinstance(x.shape[axis], int):
+    listed = {axis: places for axis, places in enumerate(indices) if places is not None}
+    first, last = min(listed), max(listed)
+    plain = all(own.dtype == torch.int64 and isinstance(x.shape[axis], int) for axis, own in listed.items())
+    if accumulate or not plain or len(listed) <= last - first:
         return NotImplemented
-    shape = *x.shape[:axis], places.shape[0], *x.shape[axis + 1 :]
-    return _gathered(x, values.expand(shape), axis, places % x.shape[axis])
+    places = listed[first] % x.shape[first]
+    for axis in range(first + 1, last + 1):  # neighbouring axes are listed as one
+        places = places * x.shape[axis] + listed[axis] % x.shape[axis]
+    if not all(isinstance(size, int) for size in places.shape):
+        return NotImplemented
+    before, after = x.shape[:first], x.shape[last + 1 :]
+    values = values.expand(*before, *places.shape, *after).reshape(*before, places.numel(), *after)
+    return _gathered(x.flatten(first, last), values, first, places.flatten()).reshape(x.shape)
 
 
 def _gathered(x: Tensor, values: Tensor, axis: int, places: Tensor) -> Tensor:

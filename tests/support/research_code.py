@@ -33,6 +33,18 @@ def writes_listed_columns(self, x):
     return self.head(self.first(x))
 
 
+def writes_listed_pairs(self, x):
+    x = self.first(x).view(-1, 4, 4)
+    rows, columns = torch.triu_indices(4, 4, offset=1)
+    x[:, rows, columns] = 0.5
+    x[:, [0, -1], [0, 1]] = x[:, 2, :2] * 2
+    return self.head(x.flatten(1))
+
+
+def reads_a_layers_sizes(self, x):
+    return self.head(self.first(x).view(-1, self.first.out_features).relu())
+
+
 def writes_constants(self, x):
     x[:, 2:4] = 0
     x[:, [6, 7]] = 1.5
@@ -126,5 +138,5 @@ FORWARDS = [
     *(writes_through_a_mask, rewrites_what_a_mask_selects, picks_columns_by_a_fixed_mask),
     *(branches_on_weights, bounds_its_weights),
     *(replaces_a_parameter, keeps_its_attention, freezes_its_body, detaches_its_body, has_no_gradient),
-    *(makes_a_distribution, casts_to_double),
+    *(makes_a_distribution, casts_to_double, writes_listed_pairs, reads_a_layers_sizes),
 ]
