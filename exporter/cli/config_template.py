@@ -67,6 +67,10 @@ def _model(model: ModelSketch, shape: list[int] | None, checkpoint: Path, root: 
         yield from _key("key", MARK, f"Which weights trade: {', '.join(map(_toml, model.choices))}.")
     about = "One sample, without the batch axis: [features] for an MLP, [window, features] for an LSTM."
     yield from _key("input_shape", shape or MARK, about)
+    about = "In its place, if forward takes several tensors: the columns for each parameter."
+    yield from _key("inputs", {"x": "f_*", "hour": {"columns": "hour", "integer": True}}, about, optional=True)
+    yield from _key("output", 0, "If forward returns several items: the one that trades.", optional=True)
+    yield from _key("state", 1, "The item that forward takes back with the next row.", optional=True)
 
 
 def _data(market: DataSketch, one_row: bool, needs_layout: bool, path: str) -> Iterator[str]:
