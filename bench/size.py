@@ -58,7 +58,9 @@ def write_project(folder: Path, rows: int) -> Path:
     for day in range(days):
         book = books[day % DISTINCT_DAYS][: rows - day * DAY_ROWS]
         columns = {"ts": book["ts"] + pd.Timedelta(days=day), "bid": book["bid"], "ask": book["ask"]}
-        for name, start in zip(book.filter(like="f_"), random.integers(19 * DAY_ROWS, size=FEATURES), strict=True):
+        for name, start in zip(
+            book.filter(like="f_").columns, random.integers(19 * DAY_ROWS, size=FEATURES), strict=True
+        ):
             columns[name] = book[name] + noise[start : start + len(book)]
         file = folder / "days" / f"{FIRST_DAY + pd.Timedelta(days=day):%Y-%m-%d}.parquet"
         pq.write_table(pa.table(columns), file, compression="none", use_dictionary=False, write_statistics=False)

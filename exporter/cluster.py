@@ -1,5 +1,6 @@
 """A Ray cluster whose workers have sparsegate installed and none of this host's files."""
 
+import hashlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,10 +11,10 @@ from typing import Any, TypeVar
 
 from sparsegate import engines, exporter, parity
 from sparsegate.engines.errors import HostLacks
-from sparsegate.exporter.pipeline.cache import code_digest, digest
 from sparsegate.parity.errors import BadInput
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 RETRIES = 3  # of a task whose worker or node died
 
@@ -82,7 +83,8 @@ def connected(address: str, carry: Sequence[ModuleType] = ()) -> Iterator[Cluste
 @cache
 def _code() -> str:
     folders = (Path(package.__path__[0]) for package in (engines, exporter, parity))
-    return digest(*(code_digest(folder, "**/*.py") for folder in folders))
+    files = (file for folder in folders for file in sorted(folder.rglob("*.py")))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
 def _run(packed: bytes, item: object, code: str) -> Any:

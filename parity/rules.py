@@ -93,7 +93,7 @@ class Rules:
         """How far each row leans to long, where a threshold would keep most rows flat."""
         rule = self.decision
         if rule.positions is not None:
-            return self._probabilities(class_scores(outputs, rule)) @ np.array(rule.positions)
+            return np.asarray(self._probabilities(class_scores(outputs, rule)) @ np.array(rule.positions))
         return self.decide(outputs, segment) if rule.entry is None else score_of(outputs, rule).astype(np.float64)
 
     def labels_for(self, market: StoredMarket, rows: Rows | None = None) -> Labels | None:

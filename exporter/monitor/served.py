@@ -1,5 +1,6 @@
 """A release's tiers, run from their ONNX files, so that any host can monitor a release built for any other."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,7 @@ class Served:
         """With the states that `model` itself goes through."""
         state = self._spec.options.state
         market = with_states(samples.market, model, state) if state else samples.market
-        return ChunkedSamples(**vars(samples) | {"market": market})
+        return replace(ChunkedSamples(**vars(samples)), market=market)
 
     def outputs(self, samples: StoredSamples) -> Array:
         return self.fed(samples, self).run(self)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from sparsegate.parity.data.arrays import Derived, Range, allocate, chunk_rows, computed, run_edges, taken
 from sparsegate.parity.data.budget import Budget
@@ -112,7 +111,7 @@ class _Function:
     def time(self, row: int) -> str:
         return time_text(int(self.market.times[row]))
 
-    def _named(self, chosen: NDArray[np.bool_]) -> str:
+    def _named(self, chosen: Any) -> str:
         return listed([name for name, wanted in zip(self.names, chosen, strict=True) if wanted])
 
     def refuse_look_ahead(self, start: int, values: Floats, first: int, thorough: bool) -> None:

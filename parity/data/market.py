@@ -1,7 +1,8 @@
 """Market data, on disk or in memory, and the model's inputs cut from it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,9 +48,12 @@ class StoredMarket:
     def time_range(self, rows: Array) -> tuple[int, int]:
         return extent(taken(self.times, rows))
 
+    def with_features(self, features: Array) -> "StoredMarket":
+        return replace(StoredMarket(**vars(self)), features=features)
+
     def load(self, rows: Rows | slice = slice(None)) -> "Market":
         """These rows in memory, which must be in order. A hole among them becomes a gap."""
-        loaded = {name: values[rows] for name, values in self.columns.items()}
+        loaded: dict[str, Any] = {name: values[rows] for name, values in self.columns.items()}
         if not isinstance(rows, slice):
             starts = (np.diff(rows) != 1) | (np.diff(loaded["segment"]) != 0)
             loaded["segment"] = np.r_[0, starts.cumsum()][: len(rows)].astype(np.int32)

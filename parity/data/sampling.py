@@ -44,7 +44,7 @@ def sample_rows(market: StoredMarket, rows: Array, most: int, run: int) -> Rows:
     wanted, sizes = max(most // run, 4), np.diff(edges)
     symbol = symbol_edges.searchsorted(edges[:-1], "right")
     times = market.times[rows[np.array([edges[:-1], edges[1:] - 1])]]
-    chosen = [np.linspace(0, len(sizes) - 1, wanted).round(), [times[0].argmin(), times[1].argmax()]]
+    chosen = [np.linspace(0, len(sizes) - 1, wanted).round(), np.r_[times[0].argmin(), times[1].argmax()]]
     shell, furthest, distance = _regimes(taken(market.features, rows), edges)
     for strata in (shell, furthest, symbol):
         chosen.append(_equal_shares(strata, distance)[: max(int(RARE_SHARE * wanted / 3), 1)])

@@ -122,7 +122,7 @@ class _Logged:
             features[known] = np.where(self._tolerance.exceeded(values, own) & chosen, values, own)
             return features
 
-        market = StoredMarket(**vars(self._book) | {"features": Derived(as_logged, self._book.features, self.log_row)})
+        market = self._book.with_features(Derived(as_logged, self._book.features, self.log_row))
         return updated(
             outputs, touched, server.outputs(replace(samples, market=market, rows=taken(samples.rows, touched)))
         )

@@ -43,8 +43,7 @@ def with_states(market: StoredMarket, step: Step, state: int) -> StoredMarket:
         states.append(part)
     both = Derived(lambda *own: np.concatenate(own, -1), market.features, states)
     names = (*market.feature_names, *(f"state[{place}]" for place in range(state)))
-    fields = vars(market) | {"features": both, "feature_names": names, "state": state}
-    return StoredMarket(**fields)
+    return replace(market.with_features(both), feature_names=names, state=state)
 
 
 def without_states(market: Market) -> Market:

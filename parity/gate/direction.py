@@ -119,7 +119,7 @@ def _suspect(rules: Rules) -> tuple[str, str]:
 def _runs(rows: Rows, count: int, length: int) -> Rows:
     """About `count` of the rows, in evenly spaced runs."""
     starts = np.linspace(0, len(rows) - length, count // length).astype(np.int64)
-    return rows[np.unique(starts[:, None] + np.arange(length))]
+    return rows.take(np.unique(starts[:, None] + np.arange(length)))
 
 
 def _ranks(values: Doubles) -> Doubles:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sparsegate.parity.data.arrays import Array, Derived, computed, thinned, total
+from sparsegate.parity.data.arrays import Array, Derived, computed, row_maxima, thinned, total
 from sparsegate.parity.data.market import Floats
 from sparsegate.parity.rules import Rules
 
@@ -36,7 +36,8 @@ class ServedOutputError:
 
         def scale(part: Floats) -> Floats:
             distance = abs(part - usual.mean(0).astype(np.float32))
-            return np.maximum(distance.max(1, keepdims=True) if classes else distance, spread.astype(np.float32))
+            distance = row_maxima(distance)[:, None] if classes else distance
+            return np.asarray(np.maximum(distance, spread.astype(np.float32)))
 
         self._scale = computed(scale, values)
 
