@@ -2,19 +2,24 @@
 
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sparsegate.bench.compare import TimingMethod, compare
+from sparsegate.bench.in_order import in_order
 from sparsegate.bench.results import Results
 from sparsegate.engines.engine import Engine, Floats, rows_of
 from sparsegate.engines.release import Release
 from sparsegate.engines.release.manifest import sha256
+from sparsegate.engines.spec import FAST_TARGET
 from sparsegate.engines.targets import backend
 from sparsegate.engines.tiers import answering_tier
+from sparsegate.exporter.pipeline.targets import trial_engine
 from sparsegate.exporter.progress import Progress
 from sparsegate.parity.errors import BadInput
+from sparsegate.parity.report.render import Table
 
 if TYPE_CHECKING:
     from sparsegate.exporter.job import Job
@@ -34,11 +39,33 @@ def open_job(release: Release, checkpoint: Path, config: Path | None, data: Path
 
 
 def in_range(release: Release, samples: Floats) -> Floats:
-    """Those that the first tier answers: it is the one that the peers run too."""
-    kept: Floats = samples[answering_tier(release.spec.tiers, rows_of(samples, release.spec.options)) == 0]
+    """Those that the main tier can answer: it is the one that the peers run too."""
+    spec = release.spec.without_fast_tier()
+    kept: Floats = samples[answering_tier(spec.tiers, rows_of(samples, spec.options)) == 0]
     if not len(kept):
         raise BadInput(f"every sample is beyond the proven range of {release.folder}, so only its dense tier would run")
     return kept
+
+
+def main_tier(release: Release, target: str, threads: int = 1) -> AbstractContextManager[Engine]:
+    """The release's engine or, where that has a fast tier, one that is compiled without it."""
+    spec = release.spec
+    if not spec.served_by(target).tiers[0].near_ties:
+        return release.engine(target, threads)
+    return trial_engine(replace(spec.without_fast_tier(), options=replace(spec.options, threads=threads)), target)
+
+
+def run_beside(release: Release, other: Release, job: "Job", batches: Sequence[int], target: str | None) -> list[Table]:
+    if (shape := other.manifest.input_shape) != release.manifest.input_shape:
+        raise BadInput(f"{other.folder} takes {shape}, and {release.folder} takes {release.manifest.input_shape}")
+    samples = job.samples(job.split.selection)
+    inputs = samples[: max(MOST_INPUT_BYTES // samples[:1].nbytes, 1)]
+    with release.engine(target) as ours, other.engine(target) as theirs:
+        engines = {
+            f"{number}: {one.manifest.recipe} on {engine.target}": engine
+            for number, one, engine in ((1, release, ours), (2, other, theirs))
+        }
+        return [in_order(engines, inputs, batch) for batch in batches or (1,)]
 
 
 def run_release(
@@ -58,9 +85,14 @@ def run_release(
             if not targets and (reason := backend(target).unavailable()):
                 found.note(f"The {target} engine was not timed: {reason}")
                 continue
-            engines[target] = stack.enter_context(release.engine(target))
+            engines[target] = stack.enter_context(main_tier(release, target))
             if threads > 1 and target == "cpu":
-                engines[f"cpu on {threads} threads"] = stack.enter_context(release.engine(target, threads))
+                engines[f"cpu on {threads} threads"] = stack.enter_context(main_tier(release, target, threads))
+        if release.spec.tiers[0].near_ties and FAST_TARGET in engines:
+            found.note(
+                f"The {FAST_TARGET} engine was timed without its fast tier, on the model that the peers run. To time "
+                "the whole engine, add --model CKPT --beside RELEASE."
+            )
         inputs, dense = release.probe_inputs(), None
         if job:
             from sparsegate.exporter.export.to_onnx import export_onnx

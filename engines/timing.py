@@ -3,7 +3,8 @@
 import gc
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from time import perf_counter_ns
 
@@ -31,13 +32,14 @@ class Timing:
     spread: float  # the interquartile range of the rounds' medians, as a share of p50: the timing noise
     best: float  # the median of the fastest round
     calls: int
+    mean: float = math.nan
 
 
-def batches_of(inputs: Floats, batch: int) -> list[Floats]:
+def batches_of(inputs: Floats, batch: int, most: int = MOST_BATCHES) -> list[Floats]:
     """Distinct consecutive batches. Rows repeat only where there are too few for one batch."""
     if len(inputs) < batch:
         inputs = np.resize(inputs, (batch, *inputs.shape[1:]))
-    starts = range(0, len(inputs) - batch + 1, batch)[:MOST_BATCHES]
+    starts = range(0, len(inputs) - batch + 1, batch)[:most]
     return [np.array(inputs[start : start + batch], np.float32, order="C") for start in starts]
 
 
@@ -51,9 +53,7 @@ def measure(
     rounds: dict[str, list[list[int]]] = {name: [] for name in runners}
     turn = seconds * 1e9 / (ROUNDS * max(len(runners), 1))
     order = np.random.default_rng(0)
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with _no_collection():
         last = {name: _calls(run, feeds[name], 0)[0] for name, run in runners.items()}  # may compile or allocate
         for _ in range(ROUNDS):
             for name in order.permutation(list(runners)):
@@ -63,10 +63,34 @@ def measure(
                     _calls(runners[name], feeds[name], turn * WARM_SHARE)
                 rounds[name].append(_calls(runners[name], feeds[name], turn * (1 - WARM_SHARE)))
                 last[name] = min(rounds[name][-1])
+    return {name: summarize(times) for name, times in rounds.items()}
+
+
+def replay(runners: Mapping[str, Runner], calls: Sequence[Floats], seconds: float) -> dict[str, list[list[int]]]:
+    """Nanoseconds for the same calls in the same order, in each round. It is for engines whose work depends on the row.
+
+    Each runner has about `seconds`. Where the slowest cannot get through the calls in them, the last are left out.
+    """
+    rounds: dict[str, list[list[int]]] = {name: [] for name in runners}
+    with _no_collection():
+        warm = [_calls(run, iter(calls), seconds * 1e9 * WARM_SHARE / FEWEST_ROUNDS) for run in runners.values()]
+        slowest = max(float(np.median(times)) for times in warm)
+        calls = calls[: math.ceil(seconds * 1e9 / FEWEST_ROUNDS / slowest)]
+        for _ in range(int(np.clip(seconds * 1e9 / slowest / len(calls), FEWEST_ROUNDS, ROUNDS))):
+            for name, run in runners.items():
+                rounds[name].append(_calls(run, iter(calls), math.inf))
+    return rounds
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
     finally:
         if collecting:
             gc.enable()
-    return {name: summarize(times) for name, times in rounds.items()}
 
 
 def summarize(rounds: list[list[int]]) -> Timing:
@@ -75,7 +99,9 @@ def summarize(rounds: list[list[int]]) -> Timing:
     medians = [float(np.median(calls)) / 1e3 for calls in rounds]
     p50, p95, p99 = (float(value) for value in np.percentile(times, (50, 95, 99)))
     low, high = np.percentile(medians, (25, 75))
-    return Timing(p50, p95, p99, float(high - low) / p50 if p50 else math.inf, min(medians), len(times))
+    return Timing(
+        p50, p95, p99, float(high - low) / p50 if p50 else math.inf, min(medians), len(times), float(times.mean())
+    )
 
 
 def _calls(run: Runner, feed: Iterator[Floats], nanoseconds: float) -> list[int]:

@@ -3,12 +3,12 @@
 import tomllib
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from sparsegate.engines.targets import backend
-from sparsegate.exporter.compress.recipe import Recipe
+from sparsegate.exporter.compress.recipe import parse_with_fast_tier, with_fast_tier
 from sparsegate.exporter.compress.settings import CompressSettings
 from sparsegate.exporter.marks import refuse_marks
 from sparsegate.exporter.models.settings import POSITION, ModelSettings
@@ -25,6 +25,7 @@ LARGEST_CONFIG = 10**7  # bytes
 class OptimizeFor(Section):
     target: str | None = None  # None: this host's fastest
     batch: int = Field(1, ge=1, le=LARGEST_BATCH)
+    latency: Literal["mean", "p50", "p99"] = "mean"
 
     @field_validator("target")
     @classmethod
@@ -43,7 +44,10 @@ class BuildSettings(Section):
     @field_validator("recipe")
     @classmethod
     def _parses(cls, recipe: str) -> str:
-        return recipe if recipe == AUTO else str(Recipe.parse(recipe))
+        if recipe == AUTO:
+            return recipe
+        main, fast = parse_with_fast_tier(recipe)
+        return with_fast_tier(str(main), fast)
 
 
 class Config(Section):

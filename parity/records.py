@@ -42,6 +42,7 @@ class LatencyRecord:
     p95: float
     p99: float
     baseline: bool = False  # the fp32 model, which the others are compared with
+    mean: float | None = None  # verdicts of version 1 lack it
 
 
 @dataclass(frozen=True, config=STORED)
@@ -80,6 +81,7 @@ class TierRecord:
     # Its proven range, in standard deviations from the calibration rows' mean. The last tier has none.
     radius: float | None = None  # for the root mean square of a row's features
     reach: float | None = None  # for the feature that may go furthest
+    margin: float | None = None  # a fast tier hands over outputs that are nearer than this to another decision
 
 
 @dataclass(frozen=True, config=STORED)

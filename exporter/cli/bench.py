@@ -20,6 +20,9 @@ def bench(
         Path | None, Argument(metavar="[RELEASE]", help="An output folder, or one release in it.")
     ] = None,
     model: Annotated[Path | None, Option(help="The dense checkpoint, to time it too, on its own data.")] = None,
+    beside: Annotated[
+        Path | None, Option(help="Another release. Times just the two whole engines, on real rows in order.")
+    ] = None,
     config: ConfigFile = None,
     data: DataFile = None,
     matrix: Annotated[bool, Option("--matrix", help="Time a range of untrained models instead of a release.")] = False,
@@ -42,8 +45,12 @@ def bench(
         raise BadInput("--model and --threads are for a release, not for --matrix")
     if release and (full or only):
         raise BadInput("--full and --only are for --matrix, not for a release")
-    if (config or data) and not model:
-        raise BadInput("--config and --data need --model CKPT")
+    if (config or data or beside) and not model:
+        raise BadInput("--config, --data and --beside need --model CKPT")
+    if beside and (threads > 1 or cold or peer or len(target or ()) > 1):
+        raise BadInput("--beside takes one --target at most, and no --threads, --cold or --peer")
+    if release and model and beside:
+        return _beside(release, beside, (model, config, data), sorted({*(batch or ())}), target[0] if target else None)
 
     from sparsegate.bench import report
     from sparsegate.bench.compare import TimingMethod
@@ -76,6 +83,21 @@ def bench(
     if not found.engines_are_right:
         say("An engine gave wrong outputs.", "bold red")
         raise Exit(1)
+
+
+def _beside(
+    release: Path, other: Path, files: tuple[Path, Path | None, Path | None], batches: list[int], target: str | None
+) -> None:
+    from sparsegate.bench import report
+    from sparsegate.bench.release import open_job, run_beside
+    from sparsegate.engines.release import Release
+    from sparsegate.parity.report.render import print_table
+
+    ours, theirs = Release.open(release), Release.open(other)
+    tables = run_beside(ours, theirs, open_job(ours, *files), batches, target)
+    say(report.host_line())
+    for table in tables:
+        print_table(console, table)
 
 
 def _show(found: "Results", every_runner: bool) -> None:

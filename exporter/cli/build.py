@@ -15,7 +15,7 @@ RecipeName = Annotated[
     Option(
         "--recipe",
         help="auto (the default), 2:4, structured:F, structured:F+2:4, int8, unstructured:F, lottery:ROUNDS or "
-        "movement:F, where F is the share removed.",
+        "movement:F, where F is the share removed. Add +fast for a fast tier, as in 2:4+fast.",
     ),
 ]
 

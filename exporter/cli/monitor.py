@@ -20,6 +20,7 @@ def monitor(
     model: Annotated[Path | None, typer.Option(help="The dense checkpoint, in place of the release's copy.")] = None,
     config: Annotated[Path | None, typer.Option(help="The build's config, where it names your own code.")] = None,
     ray: RayAddress = None,
+    target: Annotated[str | None, typer.Option(help="The engine that serves, if not the release's default.")] = None,
     json: Annotated[bool, typer.Option("--json", help="Print the report as JSON, and nothing else.")] = False,
 ) -> None:
     """Hold new market data, or a live program's log, against a release. The exit code is 1 if there is an alert."""
@@ -29,7 +30,7 @@ def monitor(
     if log is None and (outputs or log_config):
         raise typer.BadParameter("--outputs and --log-config need --log")
     live = LiveLog(log, outputs or (), log_config) if log else None
-    report = monitor_release(release, data, model, config, live, address=ray)
+    report = monitor_release(release, data, model, config, live, address=ray, target=target)
     if json:
         say_json(report.model_dump_json(indent=2))
     else:

@@ -13,6 +13,7 @@ from sparsegate.exporter.compress.settings import CompressSettings
 ELEMENT = 100  # what an activation or a norm costs for each value, counted in a matrix product's operations
 BATCH_VALUES = 2**27  # that the layers may write for one batch, so that training fits a small card
 TEACHER_SHARE = 0.35  # the most of the budget that labelling fresh inputs may take
+INT8_COST = 1 / 8  # of an engine, against torch in float
 FEWEST_STEPS = 1024  # a GPU gives up its large batches rather than take fewer
 
 
@@ -36,8 +37,11 @@ class Budget:
     batch_size: int
 
     @classmethod
-    def of(cls, student: list[Layer], dense: list[Layer], settings: CompressSettings, share: float) -> Self:
-        teacher_cost, student_cost = forward_cost(dense), 3 * forward_cost(student)
+    def of(
+        cls, student: list[Layer], dense: list[Layer], settings: CompressSettings, share: float, quick: bool = False
+    ) -> Self:
+        """`quick` says that an INT8 engine labels the samples."""
+        teacher_cost, student_cost = forward_cost(dense) * (INT8_COST if quick else 1), 3 * forward_cost(student)
         allowance = ALLOWANCES[best_device().type]
         step = allowance.step + sum(soap.cost(layer.shape[0], layer.inputs) for layer in student)
         # A batch must outweigh a step's own cost. Beyond that, more steps are better than larger ones.

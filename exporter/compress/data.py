@@ -1,5 +1,6 @@
 """The calibration rows, as compression draws on them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol, Self
@@ -9,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from sparsegate.exporter.compress.regimes import Regimes
-from sparsegate.parity.data.market import Samples
+from sparsegate.exporter.compress.regimes import RECENCY, Regimes
+from sparsegate.parity.data.market import Floats, Samples
 
 
 @dataclass(frozen=True)
@@ -28,14 +29,27 @@ class BatchSource(Protocol):
 
 
 @dataclass(frozen=True)
+class QuickTeacher:
+    """An INT8 engine that labels samples in the dense model's place, for a student whose errors dwarf its own."""
+
+    run: Callable[[Floats], Floats]
+    sha256: str
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return torch.from_numpy(self.run(inputs.numpy()))
+
+
+@dataclass(frozen=True)
 class TrainingData:
     samples: Samples
     labels: NDArray[Any] | None = None  # one for each sample
     initial: nn.Module | None = None  # the dense model as its training began, for a lottery to rewind to
+    quick_teacher: QuickTeacher | None = None
+    recency: float = RECENCY  # 1 draws evenly, and more favours late rows
 
     @cached_property
     def regimes(self) -> Regimes:
-        return Regimes(self.samples)
+        return Regimes(self.samples, self.recency)
 
     def draw(self, count: int, random: np.random.Generator) -> Batch:
         return self.batch(self.regimes.mixed(count, random, recent=False))

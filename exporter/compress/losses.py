@@ -19,8 +19,8 @@ COMMON_LEVEL = 0.5  # the weight of an error that all outputs share, against the
 LEAST_SPREAD = 0.5  # of the widest output's: a narrower one is magnified to this
 
 
-def outputs_of(model: nn.Module, inputs: Tensor) -> Tensor:
-    outputs: Tensor = model(inputs.clone())  # a forward may scale its input in place
+def outputs_of(model: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    outputs = model(inputs.clone())  # a forward may scale its input in place
     return outputs.reshape(len(inputs), -1)
 
 

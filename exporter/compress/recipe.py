@@ -1,9 +1,12 @@
 """Recipes, and the registry of pruning methods."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal, Self
 
 from sparsegate.parity.errors import BadInput
+
+FAST, FAST_FRACTION = "+fast", 0.875
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,23 @@ class Recipe:
         if self.method is None:
             return "2:4" if self.two_four else "int8"
         return f"{self.method}:{self.amount:.10g}" + "+2:4" * self.two_four
+
+
+def parse_with_fast_tier(text: str) -> tuple[Recipe, float]:
+    """The main tier's recipe, and the share of the units that a fast tier lacks, which is 0 where there is none."""
+    main, fast, number = "".join(text.lower().split()).partition(FAST)
+    if not fast:
+        return Recipe.parse(text), 0.0
+    if not (main and re.fullmatch(r"(:0?\.\d*[1-9]\d*)?", number)):
+        raise BadInput(
+            f"recipe '{text}' needs the main tier's recipe, then {FAST}, and then at most the share of the units that "
+            f"the fast tier lacks, above 0 and below 1, as in 2:4{FAST}:{FAST_FRACTION}."
+        )
+    return Recipe.parse(main), float(number[1:] or FAST_FRACTION)
+
+
+def with_fast_tier(recipe: str, fraction: float) -> str:
+    return recipe + f"{FAST}:{fraction:.10g}" * bool(fraction)
 
 
 def spellings() -> list[str]:

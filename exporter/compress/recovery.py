@@ -51,13 +51,14 @@ def distil(
     """A trained copy of `student` with its history, or `student` itself if training does not beat it."""
     examples = data.spread(256)
     dense_layers = survey(dense, examples)
-    budget = Budget.of(survey(student, examples), dense_layers, settings, share)
+    quick = data.quick_teacher if best_device().type == "cpu" else None
+    budget = Budget.of(survey(student, examples), dense_layers, settings, share, quick is not None)
     if not budget.samples:
         return student, []
     rest, held_back = data.hold_back()
     teacher, loss = fold_batch_norms(dense, examples).to(best_device()), distillation(dense, examples, settings)
     augmenter = Augmenter(rest)
-    cache = TeacherCache(augmenter, teacher, math.ceil(budget.distinct / budget.batch_size), settings.seed)
+    cache = TeacherCache(augmenter, quick or teacher, math.ceil(budget.distinct / budget.batch_size), settings.seed)
     source: BatchSource = cache if settings.loss == "logits" else rest
     validation = _Validation(held_back, teacher, dense_layers, loss)
 

@@ -24,7 +24,8 @@ CHUNK_FLOATS = 2**22
 class Regimes:
     """All indices count samples. An outlier, such as a corrupt tick, is never drawn: the dense tier will answer it."""
 
-    def __init__(self, samples: Samples) -> None:
+    def __init__(self, samples: Samples, recency: float = RECENCY) -> None:
+        self._recency = recency
         market, window = samples.market, samples.window
         rows = _rows_in_windows(samples)
         ends = np.searchsorted(rows, samples.rows)
@@ -51,7 +52,7 @@ class Regimes:
 
     def recent(self, count: int, random: np.random.Generator) -> Rows:
         """The market that the engine meets is most like the latest rows."""
-        places = random.power(RECENCY, count) * len(self._by_time)
+        places = random.power(self._recency, count) * len(self._by_time)
         return self._by_time.take(places.astype(np.int64), mode="clip")
 
     def rare(self, count: int, random: np.random.Generator) -> Rows:

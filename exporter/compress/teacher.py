@@ -1,8 +1,10 @@
 """The dense model's outputs on augmented batches, computed once and used many times."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sparsegate.exporter.compress.augmentation import Augmenter, answerable
 from sparsegate.exporter.compress.data import Batch
@@ -14,7 +16,7 @@ KEPT_FLOATS = 2**26  # of the dense model's outputs; later batches are labelled 
 class TeacherCache:
     """A fixed number of batches, repeated. Only the teacher's outputs are kept: a seed makes the inputs again."""
 
-    def __init__(self, augmenter: Augmenter, teacher: nn.Module, batches: int, seed: int) -> None:
+    def __init__(self, augmenter: Augmenter, teacher: Callable[[Tensor], Tensor], batches: int, seed: int) -> None:
         self._augmenter, self._teacher, self._batches, self._seed = augmenter, teacher, batches, seed
         # One block: thousands of small tensors would pin the freed activations around them in the heap.
         self._targets = torch.empty(0)

@@ -72,13 +72,17 @@ def monitor_release(
     log: LiveLog | None = None,
     *,
     address: str | None = None,
+    target: str | None = None,
 ) -> DriftReport:
     """The rules come from the release. `config` says how to read the new files, and where the user's code is.
 
     `address` names a Ray cluster, over which the rows are spread.
+    `target` is the engine that serves, which decides whether a fast tier does. None is the release's default.
     """
     release = Release.open(path)
     manifest = release.manifest
+    if target not in (None, *manifest.targets):
+        raise BadInput(f"{release.folder} has no '{target}' engine. It has: {', '.join(manifest.targets)}")
     built = parse_config(manifest.config, str(release.folder / MANIFEST))
     code = built.data.function if data else None
     code = code or built.decision.function or (built.model.class_ if checkpoint else None)
@@ -90,7 +94,7 @@ def monitor_release(
     samples = samples_for(manifest, market)
     rules = Rules(built.decision, built.costs, gate=built.gate, root=root, horizon=built.data.horizon)
     stored = json.loads((release.folder / VERDICT).read_bytes())["baselines"]
-    served = Served(manifest.spec(release.folder), manifest.outputs)
+    served = Served(release.spec.served_by(target or manifest.default_target), manifest.outputs)
     dense, modules = _dense(checkpoint, built, root, samples) if checkpoint else (served.dense, [])
     with connected(address, modules) if address else nullcontext() as cluster:
         samples = replace(samples, cluster=cluster)

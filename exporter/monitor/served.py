@@ -65,7 +65,12 @@ class Served:
         return self._models[DENSE](inputs)
 
     def _tiers(self, inputs: Floats) -> NDArray[np.intp]:
-        return answering_tier(self._spec.tiers, rows_of(inputs, self._spec.options))
+        (first, *later), rows = self._spec.tiers, rows_of(inputs, self._spec.options)
+        tiers = answering_tier(self._spec.tiers, rows)
+        if first.near_ties and len(inside := np.flatnonzero(tiers == 0)):
+            tied = inside[first.near_ties.contains(self._models[first.name](inputs[inside]))]
+            tiers[tied] = 1 + answering_tier(later, rows[tied])
+        return tiers
 
 
 def _opened(files: EngineFiles, outputs: int) -> Served:

@@ -61,8 +61,9 @@ class Inputs:
         seen = np.flatnonzero(market.times <= self.made_from[1])
         models = [(repr(model), weights_sha256(model)) for model in (self.dense, data.initial) if model is not None]
         shape = samples.window, samples.shape, samples.features_first, market.feature_names
+        teacher = data.quick_teacher and data.quick_teacher.sha256
         return digest(
-            repr((self.dense_sha256, models, shape, self.made_from, libraries(), own_code())),
+            repr((self.dense_sha256, teacher, data.recency, models, shape, self.made_from, libraries(), own_code())),
             rows_sha256(market, seen),
             seen.searchsorted(samples.rows).data,
             b"" if data.labels is None else np.ascontiguousarray(data.labels).data,

@@ -1,28 +1,37 @@
 """Run an engine and judge it, on rows in memory: for `auto`, sweeps, and the gate's stress."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import chain
+from typing import Self
 
 import numpy as np
 
 from sparsegate.engines.engine import Engine
-from sparsegate.engines.timing import Timing, measure
+from sparsegate.engines.timing import Runner, Timing, batches_of, measure, replay, summarize
 from sparsegate.exporter.job import Job
+from sparsegate.exporter.pipeline.tiers import envelope_of, range_of, stored
 from sparsegate.exporter.progress import Progress
 from sparsegate.parity.data.market import Floats, Rows, Samples
+from sparsegate.parity.data.splits import Split
 from sparsegate.parity.gate.audit import Audit
 from sparsegate.parity.gate.envelope import Envelope
 from sparsegate.parity.gate.judge import Judge
 from sparsegate.parity.gate.paths import OnProgress, run_batched, run_streamed
 from sparsegate.parity.gate.results import Judgement
-from sparsegate.parity.gate.stress import Stress
+from sparsegate.parity.gate.stress import Case, Stress
 from sparsegate.parity.records import StressRecord, Trial
 from sparsegate.parity.rules import Rules
 from sparsegate.parity.verdict import PathResult
 
 BATCH, MIXED_BATCH = 256, 37
 TIMING_INPUTS = 512
+STRETCH_SAMPLES, IN_ORDER_CALLS, IN_ORDER_BYTES = 32, 2048, 16 << 20
+# The fastest that scrapes through was probably lucky, so selection uses the wider bounds of a later look.
+SELECTION_LOOKS = 2
+PNL_DOUBT = 1.5  # times its margin
 
 Run = Callable[[Samples, OnProgress | None], Floats]
 
@@ -39,6 +48,14 @@ class Evaluator:
     looks: int = 1
     trials: Sequence[Trial] = ()
     _last: tuple[Floats, Judgement] | None = field(default=None, init=False)
+    _cases: dict[str, list[Case]] = field(default_factory=dict, init=False)  # by range, which candidates often share
+
+    @classmethod
+    def for_selection(cls, job: Job, split: Split, progress: Progress) -> Self:
+        """Whether there is enough evidence, and enough of an edge, is for the gate to say on its own rows."""
+        waived = {"min_rows": 0, "min_position_changes": 0, "min_deflated_sharpe": None}
+        rules = replace(job.rules, gate=job.rules.gate.model_copy(update=waived))
+        return cls(job, split.selection, rules, progress, {"calibration rows": split.calibration}, SELECTION_LOOKS)
 
     @cached_property
     def all_rows(self) -> Rows:
@@ -66,7 +83,11 @@ class Evaluator:
     def stressed(self, engine: Engine, proven: Envelope | None) -> Iterator[StressRecord]:
         """Each case on its worst path. `proven` is the range beyond which the engine hands rows over, if it does."""
         bounds = proven or self.stress.envelope
-        cases = self.stress.cases(bounds)
+        if (key := repr(stored(bounds))) not in self._cases:
+            self._cases[key] = self.stress.cases(bounds)
+        cases = self._cases[key]
+        for fast in (tier for tier in engine.tiers if tier.near_ties):
+            cases = [*cases, *self.stress.to_edge_of(range_of(fast), "the fast tier's edge")]
         for number, case in enumerate(cases):
             self.progress(f"Stressing {engine.target}", number / len(cases))
             records = [
@@ -74,6 +95,15 @@ class Evaluator:
                 for run in paths_of(engine, (1, MIXED_BATCH)).values()
             ]
             yield max(records, key=lambda record: (record.status == "fail", -record.agreement))
+
+    def blocked_by(self, engine: Engine) -> str:
+        """The first stress or audit that the engine fails, or ""."""
+        stress = self.stressed(engine, envelope_of(engine.tiers))
+        failures = chain(
+            (f"the stress, with {record.name}" for record in stress if record.status == "fail"),
+            (f"the {audit.path}" for audit in self.audit(engine) if audit.judgement.status == "fail"),
+        )
+        return next(failures, "")
 
     @cached_property
     def _judge(self) -> Judge:
@@ -112,3 +142,31 @@ def time_calls(job: Job, run: Callable[[Floats], object], batch: int, seconds: f
     """On the selection rows, with whatever share of them is handed over."""
     inputs = job.samples(job.split.selection).spread(max(TIMING_INPUTS, batch))
     return measure({"": run}, inputs, batch, seconds)[""]
+
+
+def time_in_order(job: Job, runners: Mapping[str, Runner], batch: int, seconds: float) -> dict[str, Timing]:
+    """On stretches of consecutive selection rows.
+
+    A call counts at its median over the rounds, so the figures show the engine's slow rows and not the host's stalls.
+    """
+    samples, length = job.samples(job.split.selection), max(STRETCH_SAMPLES, batch)
+    count = max(min(IN_ORDER_BYTES // samples[:1].nbytes, IN_ORDER_CALLS * batch, len(samples)) // length, 1)
+    starts = np.random.default_rng(0).permutation(np.linspace(0, max(len(samples) - length, 0), count, dtype=int))
+    calls = [call for start in starts for call in batches_of(samples[start : start + length], batch)]
+    timed = replay(runners, calls, seconds)
+    return {name: summarize([np.median(rounds, 0).tolist()]) for name, rounds in timed.items()}
+
+
+def excess(judgement: Judgement) -> float:
+    """Its disagreements, at their bound, as a multiple of what the limits allow."""
+    shares = [check for check in judgement.checks if check.key in ("min_agreement", "min_kappa")]
+    return max(((1 - check.bound) / max(1 - check.limit, 1e-9) for check in shares), default=math.inf)
+
+
+def likely_to_pass(judgement: Judgement) -> bool:
+    """For a choice on the selection rows. Whether a bound on PnL is just in or just out depends on a few trades."""
+    return judgement.status != "fail" and all(
+        check.status == "pass"
+        or (check.key == "pnl_margin" and min(map(check.room, (check.estimate, check.bound / PNL_DOUBT))) >= 0)
+        for check in judgement.checks
+    )

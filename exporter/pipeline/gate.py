@@ -14,7 +14,9 @@ from sparsegate.engines.baseline import dense_baseline
 from sparsegate.engines.engine import Engine
 from sparsegate.engines.errors import BadRelease, HostLacks
 from sparsegate.engines.release import probe
-from sparsegate.engines.spec import EngineSpec
+from sparsegate.engines.release.manifest import sha256
+from sparsegate.engines.spec import FAST_TARGET, EngineSpec
+from sparsegate.engines.tiers import DENSE
 from sparsegate.exporter.chunked import EngineFiles
 from sparsegate.exporter.cluster import Cluster
 from sparsegate.exporter.job import Job
@@ -75,7 +77,6 @@ class Gate:
         sample = job.on(split)
         earlier = {"earlier rows": np.r_[sample.split.calibration, sample.split.selection]}
         self.evaluator = Evaluator(sample, sample.split.gate, job.rules, progress, earlier)
-        self.tiers = tier_records(sample, spec.tiers, self.evaluator.all_rows, sample.split.gate)
         count = PROBE_ROWS if job.options.window == 1 else WINDOW_PROBE_ROWS
         self.probed = nearest_ties_and_spread(computed(job.rules.margin, dense), count)
         self.probe_inputs = self.runner.samples.load(self.probed)[:]
@@ -90,7 +91,8 @@ class Gate:
         """`load` opens a target's engine from its files."""
         dense = self.job.dense_onnx
         for target in targets.names:
-            self._run(target, load, self.candidate.model.stat().st_size)
+            served = [tier.model for tier in self.spec.served_by(target).tiers if tier.name != DENSE]
+            self._run(target, load, sum(model.stat().st_size for model in served))
         self.latency[:0] = self._time("fp32 (onnxruntime)", dense_baseline(dense), dense.stat().st_size, baseline=True)
         self.progress("Pricing latency", 0)
         self.latency_pnl[:0] = [*self.pricing.curve(), self.pricing.of_dense(self.latency[0].name, self.latency[0].p50)]
@@ -100,7 +102,9 @@ class Gate:
         """The one that `engines.load` serves."""
         goal = self.job.config.build.optimize_for
         timed = {
-            record.name: record.p50 for record in self.latency if record.batch == goal.batch and not record.baseline
+            record.name: getattr(record, goal.latency)
+            for record in self.latency
+            if record.batch == goal.batch and not record.baseline
         }
         return goal.target if goal.target in timed else min(timed, key=timed.__getitem__, default=None)
 
@@ -120,6 +124,9 @@ class Gate:
                 f"The gate and its audits ran every row. All else took a sample of {len(job.market):,} of the "
                 f"{len(job.stored):,}.",
             ]
+        spec = self.spec if FAST_TARGET in targets.names else self.spec.without_fast_tier()
+        if self.candidate.fast_tier and (others := [name for name in targets.names if name != FAST_TARGET]):
+            notes = [*notes, f"Only {FAST_TARGET} runs the fast tier. Gated without it: {', '.join(others)}."]
         verdict = conclude(
             self.paths,
             job.rules,
@@ -137,7 +144,7 @@ class Gate:
             earlier=self.place.earlier,
             audits=self.audits,
             stress=self.stress,
-            tiers=self.tiers,
+            tiers=tier_records(self.evaluator.job, spec.tiers, self.evaluator.all_rows, self.evaluator.rows),
             skipped=targets.skipped,
             layers=metadata.layers,
             engine_layers=self.engine_layers,
@@ -152,8 +159,9 @@ class Gate:
                 "data": Path(job.market.source).name,
                 "data sha256": job.data_sha256,
                 "checkpoint sha256": job.checkpoint_sha256,
-                "model.onnx sha256": self.candidate.sha256,
-                "identity": self.spec.identity,
+                **{f"{tier.model.name} sha256": sha256(tier.model) for tier in spec.tiers if tier.near_ties},
+                "model.onnx sha256": sha256(self.candidate.model),
+                "identity": spec.identity,
                 **{f"{kind} code sha256": found for kind, found in digests(job.code).items()},
                 "rows": self.time_ranges,
                 "hardware": provenance.hardware(),
@@ -270,7 +278,7 @@ class Gate:
         self.progress(f"Timing {name}", 0)
         batches = sorted({1, self.job.config.build.optimize_for.batch})
         timings = {batch: time_calls(self.job, run, batch, TIMING_SECONDS) for batch in batches}
-        return [LatencyRecord(name, batch, size, t.p50, t.p95, t.p99, baseline) for batch, t in timings.items()]
+        return [LatencyRecord(name, batch, size, t.p50, t.p95, t.p99, baseline, t.mean) for batch, t in timings.items()]
 
 
 def look_at(job: Job, candidate: Candidate, rows: Array) -> Look:

@@ -25,14 +25,14 @@ def reduce_precision(job: Job, spec: EngineSpec, folder: Path, targets: Sequence
     """Rebuild the main tier of the engines in `folder`, and return the verdict's notes. No gate row plays a part."""
     notes = []
     for target, (precision, backend) in REDUCED.items():
-        if target not in targets or len(spec.tiers) == 1:  # a lone tier is the dense model, which stays in fp32
+        if target not in targets or not spec.main.proven_range:  # a lone tier is the dense model, which stays in fp32
             continue
         with tempfile.TemporaryDirectory() as scratch, load(target, spec, folder / target) as exact:
             if all(layer.precision == "int8" for layer in exact.layers()):
                 continue
             progress(f"Trying {precision} in the {target} engine", 0)
             trial = shutil.copytree(folder / target, Path(scratch) / target)
-            backend.build(spec.tiers[0].model, trial, spec.options, reduced=True)
+            backend.build(spec.main.model, trial, spec.options, reduced=True)
             with load(target, spec, trial) as reduced:
                 harm = _harm(job, exact, reduced, progress)
             if harm:

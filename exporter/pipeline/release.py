@@ -60,7 +60,10 @@ def complete(folder: Path, gate: Gate, verdict: Verdict, targets: Targets, gated
         libraries=provenance.libraries(),
         hardware=provenance.hardware(),
         files=hash_files(folder) | gated_files,
-        tiers=[StoredTier(name=tier.name, file=tier.model.name, proven_range=tier.proven_range) for tier in spec.tiers],
+        tiers=[
+            StoredTier(name=tier.name, file=tier.model.name, proven_range=tier.proven_range, near_ties=tier.near_ties)
+            for tier in spec.tiers
+        ],
         code=job.code,
         data_sha256=job.data_sha256,
     )

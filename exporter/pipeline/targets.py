@@ -78,7 +78,7 @@ def tensorrt_check(spec: EngineSpec) -> tuple[bool, str]:
     from sparsegate.engines.gpu.tensorrt import build_check
 
     try:
-        first, *_ = [build_check(tier.model, spec.options) for tier in spec.tiers]
+        first, *_ = [build_check(tier.model, spec.options) for tier in spec.without_fast_tier().tiers]
         return True, first
     except Unsupported as error:
         return False, f"TensorRT's builder REJECTED this graph, so a GPU host will not build it either: {error}"

@@ -14,6 +14,7 @@ from sparsegate.parity.data.arrays import Array, Derived, highest
 from sparsegate.parity.data.market import Rows
 from sparsegate.parity.data.splits import Split
 from sparsegate.parity.gate.envelope import Envelope
+from sparsegate.parity.gate.paths import CHUNK_ROWS, run_batched
 from sparsegate.parity.gate.stress import Stress
 from sparsegate.parity.records import TierRecord
 
@@ -26,24 +27,32 @@ class Tiering:
     def __init__(self, job: Job, split: Split) -> None:
         self.job, self.split = job, split
         self.stress = Stress(job.samples(np.union1d(split.calibration, split.selection)), job.run_dense, job.rules)
+        self._proven: dict[str, Envelope] = {}  # by the main model's hash
 
     def spec(self, candidate: Candidate) -> EngineSpec:
         job, rows = self.job, self.split.selection
         tiers: tuple[Tier, ...] = (Tier(MAIN, candidate.model),)
         count = SELF_TEST_ROWS if job.options.window == 1 else SELF_TEST_WINDOWS
         self_test = job.samples(rows)[to_replay(job, rows, count)]
-        if candidate.metadata.recipe != UNCOMPRESSED:
-            proven = self.stress.proven_range(OnnxRuntime(candidate.model, CPU, job.options))
-            tiers = Tier(MAIN, candidate.model, _stored(proven)), Tier(DENSE, job.dense_onnx)
+        if (main := candidate.without_fast_tier()).metadata.recipe != UNCOMPRESSED:
+            if main.sha256 not in self._proven:
+                self._proven[main.sha256] = self.stress.proven_range(OnnxRuntime(main.model, CPU, job.options))
+            proven = self._proven[main.sha256]
+            tiers = Tier(MAIN, candidate.model, stored(proven)), Tier(DENSE, job.dense_onnx)
             self_test = np.concatenate([self_test, self.stress.beyond(proven).samples[:SELF_TEST_HANDED_OVER]])
+        tiers = (fast, *tiers) if (fast := candidate.fast_tier) else tiers
         rule = DecisionRule.of(job.config.decision.model_dump())
         return EngineSpec(tiers, job.options, job.market.feature_names, rule, self_test)
 
 
 def envelope_of(tiers: tuple[Tier, ...]) -> Envelope | None:
     """The range beyond which the dense tier answers."""
-    if len(tiers) < 2 or not (proven := tiers[-2].proven_range):
-        return None
+    return None if len(tiers) < 2 or tiers[-2].near_ties else range_of(tiers[-2])
+
+
+def range_of(tier: Tier) -> Envelope:
+    proven = tier.proven_range
+    assert proven, "the last tier has no range"
     bounds = {name: np.array(values, np.float32) for name, values in asdict(proven).items() if name != "radius"}
     return Envelope(**bounds, radius=proven.radius)
 
@@ -63,15 +72,22 @@ def within(job: Job, proven: Envelope, rows: Rows) -> Rows:
 
 
 def tier_records(job: Job, tiers: tuple[Tier, ...], rows: Rows, gate: Rows) -> list[TierRecord]:
-    if not (proven := envelope_of(tiers)):
-        return [TierRecord(MAIN, 1.0, 1.0)]
-    answered = within(job, proven, rows)
-    share, gate_share = len(answered) / len(rows), float(np.isin(gate, answered).mean())
-    reach = np.maximum(proven.high - proven.center, proven.center - proven.low) * proven.inverse_scale
-    main = TierRecord(MAIN, share, gate_share, proven.radius, float(reach.max()))
-    return [main, TierRecord(DENSE, 1 - share, 1 - gate_share)]
+    records, left = [], rows
+    for tier in tiers:
+        answered, radius, reach, ties = left, None, None, tier.near_ties
+        if tier.proven_range:
+            proven = range_of(tier)
+            room = np.maximum(proven.high - proven.center, proven.center - proven.low) * proven.inverse_scale
+            answered, radius, reach = within(job, proven, left), proven.radius, float(room.max())
+        if ties and len(answered):
+            outputs = run_batched(OnnxRuntime(tier.model, CPU, job.options), job.samples(answered), CHUNK_ROWS)
+            answered = answered[~ties.contains(outputs)]
+        shares = len(answered) / len(rows), float(np.isin(gate, answered).mean())
+        records.append(TierRecord(tier.name, *shares, radius, reach, ties and ties.margin))
+        left = np.setdiff1d(left, answered, assume_unique=True)
+    return records
 
 
-def _stored(envelope: Envelope) -> ProvenRange:
+def stored(envelope: Envelope) -> ProvenRange:
     bounds = {name: tuple(values.tolist()) for name, values in asdict(envelope).items() if name != "radius"}
     return ProvenRange(**bounds, radius=float(np.float32(envelope.radius)))

@@ -7,6 +7,7 @@ from sparsegate.exporter.job import Job
 from sparsegate.exporter.pipeline.cache import StageCache
 from sparsegate.exporter.pipeline.candidate import Variant
 from sparsegate.exporter.pipeline.compressor import Compressor, Inputs
+from sparsegate.exporter.pipeline.fast_tier import make_whole
 from sparsegate.exporter.pipeline.gate import look_at
 from sparsegate.exporter.pipeline.runner import Runner
 from sparsegate.exporter.pipeline.targets import trial_engine
@@ -32,8 +33,9 @@ def walk_forward(
             progress(f"Walk-forward {name}, {stage}", done)
 
         own = job.on(fold)
-        candidate = Compressor(Inputs.of(own, own.split), cache, report).make(variant)
-        spec, look = Tiering(own, own.split).spec(candidate), look_at(job, candidate, fold.gate)
+        tiering = Tiering(own, own.split)
+        candidate = make_whole(variant, Compressor(Inputs.of(own, own.split), cache, report), tiering)
+        spec, look = tiering.spec(candidate), look_at(job, candidate, fold.gate)
         job.ledger.look(look)  # a fold shows the gate's rows to one more file
         runner = Runner(job, fold.gate, report)
         judge = Judge(job.stored, fold.gate, runner.dense_outputs, job.rules, unseen=job.unseen)

@@ -73,6 +73,12 @@ class Stress:
                 cases.append(self._moved(name, windows + np.float32(size - scaled) * direction))
         return [case for case in cases if len(case.samples)]
 
+    def to_edge_of(self, envelope: Envelope, name: str) -> list[Case]:
+        """Each move, taken to the edge of a narrower range."""
+        random = np.random.default_rng(3)
+        cases = [self._moved(f"{move} to {name}", _to_edge(*self._draw(move, random), envelope)) for move in MOVES]
+        return [case for case in cases if len(case.samples)]
+
     def beyond(self, proven: Envelope) -> Case:
         """Samples just outside the range."""
         windows, direction = (part[:OUTSIDE_SAMPLES] for part in self._draw(ONE_SHIFTED, np.random.default_rng(2)))

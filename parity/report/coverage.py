@@ -57,11 +57,15 @@ def tiers(verdict: Verdict) -> Table:
             tier.name,
             *(figure(share, "share") for share in (tier.share, tier.gate_share)),
             *(MISSING if value is None else f"{value:,.1f}" for value in (tier.radius, tier.reach)),
+            MISSING if tier.margin is None else f"{tier.margin:.3g}",
         ]
         for tier in verdict.tiers
     ]
-    header = ["Tier", "Of all rows", "Of gate rows", "Range: root mean square", "Range: one feature"]
-    caption = "The proven range is in standard deviations from the calibration rows' mean. The last tier has none."
+    header = ["Tier", "Of all rows", "Of gate rows", "Range: root mean square", "Range: one feature", "Margin"]
+    caption = (
+        "A range is in standard deviations from the mean of the rows that set it. The last tier has none. A fast tier "
+        "also hands over outputs that lie within its margin of another decision."
+    )
     return Table("Tiers", header, rows, caption=caption)
 
 

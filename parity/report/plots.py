@@ -142,7 +142,7 @@ def _by_confidence(confidence: Confidence) -> Plot:
 
 
 def _search(candidates: Sequence[CandidateRecord], limit: float | None) -> Iterator[Plot]:
-    axes = _axes("p50 latency, µs", "agreement")
+    axes = _axes("latency, µs", "agreement")
     latencies = []
     for number, record in enumerate(candidates, 1):
         if not record.latency or record.agreement is None:

@@ -82,11 +82,13 @@ def latency(verdict: Verdict) -> Table:
             f"{record.batch:,}",
             size(record.bytes),
             *map(microseconds, (record.p50, record.p95, record.p99)),
+            MISSING if record.mean is None else microseconds(record.mean),
             f"{baseline[record.batch] / record.p50:.1f}×" if record.batch in baseline and record.p50 else "",
         ]
         for record in sorted(verdict.latency, key=lambda record: (record.batch, not record.baseline))
     ]
-    return Table("Size and latency", ["Engine", "Batch", "Size", "p50 µs", "p95 µs", "p99 µs", "Speed"], rows)
+    header = ["Engine", "Batch", "Size", "p50 µs", "p95 µs", "p99 µs", "Mean µs", "Speed"]
+    return Table("Size and latency", header, rows)
 
 
 def latency_pnl(verdict: Verdict) -> Table:
@@ -203,7 +205,7 @@ def candidates(verdict: Verdict) -> Table:
         ]
         for number, candidate in enumerate(verdict.candidates, 1)
     ]
-    header = ["#", "Recipe", "Agreement", "Limit needed", "p50 µs", "Size", "Result", "Note"]
+    header = ["#", "Recipe", "Agreement", "Limit needed", "Latency µs", "Size", "Result", "Note"]
     caption = "On the selection rows. The limit needed is the highest min_agreement that the candidate would meet."
     return Table("Candidates", header, rows, (0, 1, 6, 7), caption)
 

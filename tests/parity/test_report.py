@@ -117,7 +117,7 @@ def test_the_terminal_shows_the_worst_path_the_speed_and_the_compression():
     text, worst = " ".join(shown(verdict).split()), verdict.paths[1].judgement
     assert f"Decision agreement {worst.agreement:.2%} {worst.agreement_low:.2%} ≥ 95.00% fail a" in text
     assert "a = semi-structured" in text
-    assert "fp32 1 35.0 MB 25.0 30.0 4,000 1.0× cpu 1 5.0 kB 2.0 3.0 4.0 12.5×" in text
+    assert "fp32 1 35.0 MB 25.0 30.0 4,000 – 1.0× cpu 1 5.0 kB 2.0 3.0 4.0 – 12.5×" in text
     assert "60.0% of 1,000 pruned; 50.0% of the rest are INT8" in text
     assert f"Accuracy {worst.details.dense.accuracy:.2%} {worst.details.candidate.accuracy:.2%}" in text
     assert "more than 0.01 in 5 rows" in text
