@@ -2,15 +2,17 @@
 
 import math
 import re
+from dataclasses import replace
 
 import pytest
 from gpu_chains import REFERENCE_WORKLOAD, chain, write_residual
 
 from sparsegate.engines.cuda import Gpu
-from sparsegate.engines.errors import Unsupported
+from sparsegate.engines.errors import HostLacks, Unsupported
 from sparsegate.engines.gpu.operations import ACTIVATIONS
 from sparsegate.engines.gpu.resident.plan import candidates
 from sparsegate.engines.gpu.resident.program import program_of
+from sparsegate.engines.graph import Activation
 from sparsegate.engines.lowering import lower
 
 compiler = pytest.importorskip("sparsegate.engines.gpu.resident.compiler", exc_type=ImportError)
@@ -100,6 +102,12 @@ def test_residuals_and_layer_norm_stay_in_registers(tmp_path, name, style, width
 def test_every_activation_compiles(tmp_path):
     layers = [chain(tmp_path, [32, 32], last=kind)[0] for kind in ACTIVATIONS]
     assert_all_blocks_fit_together(compiler.fit(layers, CARDS["A10"]), CARDS["A10"])
+
+
+def test_a_kernel_that_does_not_compile_is_reported_by_its_cause(tmp_path):
+    layers = [replace(layer, activation=Activation("novel")) for layer in chain(tmp_path, [32, 32])]
+    with pytest.raises(HostLacks, match="this activation has no GPU code"):
+        compiler.fit(layers, CARDS["A10"])
 
 
 def test_a_model_that_cannot_fit_is_refused(workload):

@@ -99,4 +99,10 @@ def resources(cubin: bytes) -> tuple[int, int]:
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (COMPILE_SECONDS, COMPILE_SECONDS))
-    triton_kernel(*pickle.load(sys.stdin.buffer))
+    try:
+        triton_kernel(*pickle.load(sys.stdin.buffer))
+    except triton.CompilationError as error:
+        cause: BaseException = error
+        while cause.__cause__:  # the outer errors only point at the calls that led to it
+            cause = cause.__cause__
+        sys.exit(str(cause))

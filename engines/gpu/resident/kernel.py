@@ -241,7 +241,8 @@ def _work(mail, weights, worker, patience, plan: tl.constexpr):
 
 @triton.jit
 def _work_after_steps(held, mail, weights, worker, skip, request, patience, plan: tl.constexpr, index: tl.constexpr):
-    words = tl.zeros((plan.boxes[index].size,), tl.int32)
+    size: tl.constexpr = plan.boxes[index].size  # Triton 3.6 and 3.7 take no plain integer in a shape
+    words = tl.zeros((size,), tl.int32)
     if worker < plan.readers[index]:
         words, request = wait(mail, tl.constexpr(plan.boxes[index]), request, patience, plan.threads)
     x, skip = _vector_work(words, skip, weights, tl.constexpr(plan.between[index]))
