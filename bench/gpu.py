@@ -24,9 +24,10 @@ from sparsegate.engines.targets import backend, build, load
 from sparsegate.engines.timing import measure
 
 TARGETS = ("resident", "semi-structured")
-BUILD_SECONDS, BATCH_1_GAIN, LARGE_BATCH_GAIN = 180, 3.5, 1.7
+BUILD_SECONDS, BATCH_1_GAIN, LARGE_BATCH_GAIN = 180, 5, 1.7
 LARGE_BATCHES = (4096, 65_536)
 CHUNK = 20_000  # requests held at once
+BLENDED = 4  # real samples in each request
 TOLERANCE = 0.05  # of the outputs' spread: float rounding can move an activation by one INT8 step
 
 
@@ -68,8 +69,9 @@ def wrong_answers(engine: Callable[[Floats], Floats], other: Engine, real: Float
     random, wrong = np.random.default_rng(0), 0
     for start in range(0, requests, CHUNK):
         count = min(CHUNK, requests - start)
-        noise = random.standard_normal((count, *real.shape[1:]), np.float32)
-        samples = real[random.integers(len(real), size=count)] + 0.3 * real.std(0) * noise
+        # The proven range is convex, so the kernel answers a blend of samples within it, and hands none over.
+        parts = real[random.integers(len(real), size=(count, BLENDED))]
+        samples = np.einsum("np,np...->n...", random.dirichlet(np.ones(BLENDED), count), parts).astype(np.float32)
         first, again = (np.empty((count, other.outputs), np.float32) for _ in range(2))
         for answers, order in ((first, np.arange(count)), (again, random.permutation(count))):
             for row in order:
@@ -81,9 +83,10 @@ def wrong_answers(engine: Callable[[Floats], Floats], other: Engine, real: Float
 
 
 def many_requests(release: Release, engine: Engine, requests: int) -> Figure:
+    spec = release.spec.served_by(engine.target)  # a fast tier is another model, with other outputs
     with tempfile.TemporaryDirectory() as folder:
-        build("cpu", release.spec, Path(folder))
-        with load("cpu", release.spec, Path(folder)) as other:
+        build("cpu", spec, Path(folder))
+        with load("cpu", spec, Path(folder)) as other:
             wrong = wrong_answers(engine, other, in_range(release, release.probe_inputs()), requests)
     return Figure(f"{requests:,} distinct requests", f"{wrong} wrong", "none wrong", wrong == 0)
 

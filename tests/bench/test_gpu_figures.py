@@ -35,6 +35,16 @@ def test_stale_torn_and_missing_answers_are_counted():
     assert len({answer.tobytes() for answer in answers[1:]}) == 500
 
 
+def test_every_request_stays_in_the_range_of_the_real_samples():
+    real = np.abs(features(50, 6))
+
+    def refuses_the_rest(x):
+        assert ((x >= real.min(0)) & (x <= real.max(0))).all()
+        return Right()(x)
+
+    assert gpu.wrong_answers(refuses_the_rest, Right(), real, 500) == 0
+
+
 @pytest.mark.parametrize("activation", ["relu", "sigmoid"])
 def test_the_cublas_peer_computes_the_model(tmp_path, activation):
     layers, x = chain(tmp_path, [10, 21, 12, 3], int8=[0, 1, 0], activation=activation, last="softmax"), features(9, 10)
