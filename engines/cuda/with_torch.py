@@ -48,6 +48,12 @@ def remedy(error: Exception) -> str | None:
     return None
 
 
+def return_cached_memory() -> None:
+    """torch keeps the GPU memory that it has finished with, where no other library or process can use it."""
+    if loaded := sys.modules.get("torch"):
+        loaded.cuda.empty_cache()
+
+
 def libraries() -> dict[str, str]:
     """An algorithm's number means something only to the cuSPARSELt that chose it."""
     import torch

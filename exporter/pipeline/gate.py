@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from sparsegate.engines.baseline import dense_baseline
+from sparsegate.engines.cuda import with_torch
 from sparsegate.engines.engine import Engine
 from sparsegate.engines.errors import BadRelease, HostLacks
 from sparsegate.engines.release import probe
@@ -214,7 +215,8 @@ class Gate:
                 if self.paths[-1].judgement.details:
                     self._price(engine, outputs, timed[0])
         except Exception as error:
-            if isinstance(error, HostLacks | BadRelease | MemoryError) or getattr(error, "errno", None):
+            of_the_system = getattr(error, "errno", None) or with_torch.remedy(error)
+            if isinstance(error, HostLacks | BadRelease | MemoryError) or of_the_system:
                 raise  # the host's fault, which says nothing about the engine
             self._fail(target, path, f"The engine raised {type(error).__name__}: {error}.")
 

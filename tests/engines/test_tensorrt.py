@@ -13,6 +13,7 @@ import pytest
 from onnx_windows import WindowModel
 from stand_in_driver import Driver
 
+from sparsegate.engines import cuda
 from sparsegate.engines.engine import Options
 from sparsegate.engines.errors import HostLacks, Unsupported
 from sparsegate.engines.gpu import tensorrt
@@ -83,6 +84,17 @@ def test_a_code_that_may_mean_a_lack_of_gpu_memory_does_not_blame_the_model(code
     assert [model_is_at_fault(trt, codes, on_gpu) for on_gpu in (True, False)] == [on_a_gpu, with_none]
 
 
+def test_the_builder_gets_the_gpu_memory_that_torch_has_finished_with(monkeypatch, tmp_path):
+    events = []
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "tensorrt", SimpleNamespace(__version__="11.0"))
+    monkeypatch.setattr(cuda, "require", lambda *_: cuda.Gpu("A10", (8, 6), 72, 101_376))
+    monkeypatch.setattr("torch.cuda.empty_cache", lambda: events.append("returned"))
+    monkeypatch.setattr(tensorrt, "_run_builder", lambda *_, **__: events.append("built") or "")
+    tensorrt.build(tmp_path / "model.onnx", tmp_path, Options())
+    assert events == ["returned", "built"]
+
+
 SIZES = (1, 256, 4096)
 
 
@@ -136,8 +148,9 @@ def test_a_plan_that_cannot_be_captured_or_inspected_still_serves(monkeypatch, t
         def cuMemcpyDtoHAsync_v2(self, target, source, size, _):
             ctypes.memmove(target, source, size)
 
-    def context():
+    def context(strategy):
         """It doubles its input."""
+        assert strategy is bindings.ExecutionContextAllocationStrategy.ON_PROFILE_CHANGE
         at, made = {}, MagicMock()
 
         def execute(_):

@@ -103,6 +103,15 @@ def test_only_the_code_of_compression_discards_finished_stages(tmp_path, monkeyp
     assert own_code() != before
 
 
+def test_a_gpu_that_runs_out_of_memory_in_the_gate_is_a_fault_of_the_host(project, monkeypatch):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("sparsegate.exporter.pipeline.evaluator.Evaluator.stressed", out_of_memory)
+    ran = project.build("--from", project.out, *CPU)
+    assert (ran.code, "out of memory" in ran.text) == (3, True)
+
+
 def test_a_rerun_resumes_and_a_changed_input_does_not(project, monkeypatch):
     def interrupted(*_):
         raise MemoryError

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from sparsegate.engines import cuda
-from sparsegate.engines.cuda import card, stamp
+from sparsegate.engines.cuda import card, stamp, with_torch
 from sparsegate.engines.cuda.batches import graph_sizes
 from sparsegate.engines.engine import Options
 from sparsegate.engines.errors import HostLacks, Unsupported
@@ -41,6 +41,7 @@ def build(model: Path, folder: Path, options: Options, reduced: bool = False) ->
 
     gpu, libraries = cuda.require("tensorrt", "polygraphy"), _libraries()
     with card.exclusive():  # the builder times kernels
+        with_torch.return_cached_memory()
         timings = _timing_cache(gpu, libraries["TensorRT"])
         log = _run_builder(model, folder / PLAN, options, timings, rtx=False, tf32=reduced)
     stamp.write(folder, gpu, libraries, sparsity_log=sparsity_lines(log), tf32=reduced)

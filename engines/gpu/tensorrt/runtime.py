@@ -47,7 +47,9 @@ class TensorRTEngine(TieredEngine):
     def _prepare(self, profile: int, size: int) -> Callable[[], None]:
         """What queues one batch: a CUDA graph, where the plan can be captured."""
         session, objects, host, device = self._session, self._objects, self._host, self._device
-        context = _made(objects[1].create_execution_context(), "create a context")
+        # By default every context would take the memory of the largest profile.
+        own_size = trt.ExecutionContextAllocationStrategy.ON_PROFILE_CHANGE
+        context = _made(objects[1].create_execution_context(own_size), "create a context")
         objects.append(context)
         _made(context.set_optimization_profile_async(profile, session.stream), f"select profile {profile}")
         _made(context.set_input_shape(self._names[0], (size, *self.input_shape)), f"take a batch of {size}")
