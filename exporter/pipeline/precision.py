@@ -1,4 +1,4 @@
-"""Run the float layers of a GPU engine's main tier in TF32 or fp16, where earlier rows show that it costs nothing."""
+"""Give a GPU engine's main tier faster arithmetic, where earlier rows show that it costs nothing."""
 
 import shutil
 import tempfile
@@ -17,29 +17,32 @@ from sparsegate.exporter.pipeline.evaluator import Evaluator
 from sparsegate.exporter.pipeline.tiers import envelope_of
 from sparsegate.exporter.progress import Progress
 
-REDUCED = {"tensorrt": ("TF32", tensorrt), "semi-structured": ("fp16", semi_structured)}
+REDUCED = {
+    "tensorrt": ("TF32 in float layers", tensorrt),
+    "semi-structured": ("fp16 in float layers, with ReLUs left to quantizers", semi_structured),
+}
 ERROR_GROWTH = 1.01  # of the mean distance from the dense model's outputs, which decisions flip in proportion to
 
 
 def reduce_precision(job: Job, spec: EngineSpec, folder: Path, targets: Sequence[str], progress: Progress) -> list[str]:
     """Rebuild the main tier of the engines in `folder`, and return the verdict's notes. No gate row plays a part."""
     notes = []
-    for target, (precision, backend) in REDUCED.items():
+    for target, (arithmetic, backend) in REDUCED.items():
         if target not in targets or not spec.main.proven_range:  # a lone tier is the dense model, which stays in fp32
             continue
         with tempfile.TemporaryDirectory() as scratch, load(target, spec, folder / target) as exact:
-            if all(layer.precision == "int8" for layer in exact.layers()):
+            if backend is tensorrt and all(layer.precision == "int8" for layer in exact.layers()):
                 continue
-            progress(f"Trying {precision} in the {target} engine", 0)
+            progress(f"Trying faster arithmetic in the {target} engine", 0)
             trial = shutil.copytree(folder / target, Path(scratch) / target)
             backend.build(spec.main.model, trial, spec.options, reduced=True)
             with load(target, spec, trial) as reduced:
                 harm = _harm(job, exact, reduced, progress)
             if harm:
-                notes.append(f"The {target} engine's float layers stay out of {precision}, which {harm}.")
+                notes.append(f"The {target} engine does not use {arithmetic}: that {harm}.")
             else:
                 shutil.copytree(trial, folder / target, dirs_exist_ok=True)
-                notes.append(f"The {target} engine's main tier may multiply its float layers in {precision}.")
+                notes.append(f"The {target} engine's main tier may use {arithmetic}.")
     return notes
 
 

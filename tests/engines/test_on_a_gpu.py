@@ -21,6 +21,7 @@ from sparsegate.engines.engine import Options
 from sparsegate.engines.errors import BadFeatures, HostLacks
 from sparsegate.engines.gpu.operations import ACTIVATIONS
 from sparsegate.engines.gpu.resident import mailbox, plan
+from sparsegate.engines.gpu.semi_structured.relu import fold_relu
 from sparsegate.engines.lowering import lower
 from sparsegate.engines.targets import backend, build, load
 
@@ -95,6 +96,7 @@ def test_a_convolution_and_a_recurrent_layer(built, target):
 @pytest.mark.parametrize("target", ["tensorrt", "semi-structured"])
 def test_reduced_precision(built, target):
     engine, layers = built(target, REFERENCE_WORKLOAD | {"int8": [0, 1, 1, 1]}, reduced=True)
+    layers = fold_relu(layers) if target == "semi-structured" else layers
     assert_matches(engine(features(600, 100)), layers, features(600, 100), 1e-2)
 
 

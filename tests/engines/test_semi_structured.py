@@ -1,6 +1,7 @@
 """The `semi-structured` and `torch-sparse` targets, as far as a CPU can run them. cuSPARSELt itself never runs here."""
 
 import json
+from dataclasses import replace
 
 import interpreted
 import numpy as np
@@ -18,6 +19,7 @@ from sparsegate.engines.engine import Options
 from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.gpu import interpreter, semi_structured, torch_sparse
 from sparsegate.engines.gpu.operations import ACTIVATIONS
+from sparsegate.engines.gpu.semi_structured.relu import fold_relu
 from sparsegate.engines.gpu.torch_sparse.module import CompressedLinear, TorchSparseEngine
 from sparsegate.engines.graph import Activation, Dense, Graph, Input, Linear, Lookup, Operation, Slide
 from sparsegate.engines.lowering import lower
@@ -60,6 +62,40 @@ def test_every_kind_of_kernel_matches_the_reference(process, tmp_path, widths, s
     outputs, runs = process.submit(interpreted.semi_structured, tmp_path / "model.onnx", kinds, tiles, x).result()
     assert_matches(outputs, layers, x, rounding=4e-3 if "half" in kinds else 2e-4)
     assert [run.precision == "fp16" for run in runs] == [kind == "half" for kind in kinds]
+
+
+@pytest.mark.parametrize("size", [0.3, 1, 20], ids=["small", "usual", "saturating"])
+def test_a_folded_relu_clips_where_the_file_does_and_rounds_more_finely(tmp_path, size):
+    layers, x = chain(tmp_path, [32, 64, 64, 3], two_four=True), size * features(500, 32)
+    unrounded = reference.run_chain(layers[:1], x)
+    for layer in layers[1:]:
+        limit = 127 * layer.input_scale / layer.input_multiplier
+        sums = np.minimum(unrounded, limit) @ layer.float_weight.T + layer.bias
+        unrounded = reference.activate(layer.activation, sums)
+    folded = fold_relu(layers)
+    plain_error, folded_error = (np.abs(reference.run_chain(each, x) - unrounded).mean() for each in (layers, folded))
+    assert folded_error < 0.6 * plain_error
+    assert {layer.activation.kind for layer in folded} == {"identity"}
+
+
+def test_a_relu_stays_where_no_quantizer_can_do_its_work(tmp_path):
+    first, second = chain(tmp_path, [8, 8, 2], two_four=True)
+    for layers in (
+        [first, replace(second, input_multiplier=second.input_multiplier * np.resize([1, -1], 8))],
+        chain(tmp_path, [8, 8, 2], two_four=True, int8=[1, 0]),
+        chain(tmp_path, [8, 8, 2], two_four=True, activation="tanh"),
+    ):
+        assert fold_relu(layers) == layers
+
+
+@slow
+@pytest.mark.parametrize(
+    "kinds", [["sparse int8", "sparse int8", "sparse fp16", "head"], ["dense", "sparse int32", "dense", "head"]]
+)
+def test_every_kernel_leaves_a_folded_relu_to_the_quantizer(process, tmp_path, kinds):
+    layers, x = chain(tmp_path, [20, 132, 72, 44, 3], int8=[1, 1, 1, 0], two_four=True), features(64, 20)
+    run = process.submit(interpreted.semi_structured, tmp_path / "model.onnx", kinds, network.TILINGS[0], x, True)
+    assert_matches(run.result()[0], fold_relu(layers), x, rounding=2e-3 if "sparse fp16" in kinds else 2e-4)
 
 
 @slow
@@ -120,17 +156,23 @@ def test_an_operation_with_no_gpu_code_is_refused_by_name(tmp_path):
 def test_a_build_stores_a_kernel_for_every_layer_and_format_1_opens(monkeypatch, tmp_path, reduced):
     torch_on_the_cpu(monkeypatch)
     monkeypatch.setattr(network.DeviceLayer, "__call__", lambda layer, values, kernel: values)
-    monkeypatch.setattr(
-        network.Network, "__call__", lambda self, x, chosen: x.new_zeros(len(x), self.layers[-1].written)
-    )
+    activations = set()
+
+    def run(self, x, chosen):
+        activations.update(layer.linear.activation.kind for layer in self.layers)
+        return x.new_zeros(len(x), self.layers[-1].written)
+
+    monkeypatch.setattr(network.Network, "__call__", run)
     monkeypatch.setattr(tuning, "_time", lambda *_: 1)
     monkeypatch.setattr(tuning, "_fastest", lambda layer, x, kinds: network.Kernel(kinds[-1]))
     model, options, record = write_residual(tmp_path / "model.onnx", "post"), Options((64,)), tmp_path / "engine.json"
     semi_structured.build(model, tmp_path, options, reduced)
     if not reduced:
-        record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 1}))
+        fields = json.loads(record.read_text()) | {"format_version": 1}
+        record.write_text(json.dumps({key: fields[key] for key in ("format_version", "gpu", "libraries", "kernels")}))
     runs = semi_structured.load(model, tmp_path, options).layers()
     assert [run.precision for run in runs] == ["fp16" if reduced else "fp32", *["int8"] * 8, "fp32"]
+    assert ("relu" in activations) != reduced
 
 
 @slow
@@ -211,6 +253,18 @@ def test_tuning_takes_the_fastest_kernel_that_is_right(monkeypatch, tmp_path, fa
     first, _ = tuning.tune(network.Network(chain(tmp_path, [8, 8, 9], two_four=[1, 0]), "cpu"), 1)
     assert first.kind == chosen
     assert note in first.note
+
+
+def test_tuning_does_not_take_a_lack_of_memory_for_a_missing_kernel(monkeypatch, tmp_path):
+    def search(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch, "_cslt_compress", torch.clone)
+    monkeypatch.setattr(tuning, "search", search)
+    monkeypatch.setattr(network.DeviceLayer, "__call__", lambda layer, values, kernel: values)
+    monkeypatch.setattr(tuning, "_time", lambda *_: 1)
+    with pytest.raises(torch.OutOfMemoryError):
+        tuning.tune(network.Network(chain(tmp_path, [8, 9], two_four=True), "cpu"), 1)
 
 
 @pytest.mark.parametrize(("batch", "tiling"), [(1, (64, 64, 4)), (130, (64, 64, 4)), (256, (128, 32, 8))])

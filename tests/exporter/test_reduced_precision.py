@@ -50,7 +50,7 @@ def test_only_the_main_tier_is_reduced_and_only_where_earlier_rows_show_no_harm(
     (folder := tmp_path / "tensorrt").mkdir()
     build("tensorrt", spec, folder)
     (note,) = precision.reduce_precision(job, spec, tmp_path, ["cpu", "tensorrt"], silent)
-    assert json.loads((folder / "reduced").read_text()) == (fault == "none") == ("stay out" not in note)
+    assert json.loads((folder / "reduced").read_text()) == (fault == "none") == ("does not use" not in note)
     assert (folder / "dense" / "reduced").read_text() == "false"
     assert seen
     assert seen.isdisjoint(map(bytes, job.samples(job.split.gate)[:]))

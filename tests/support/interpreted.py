@@ -128,7 +128,7 @@ def resident(folder, layers, plan, features, idle_polls=None):
         return np.concatenate(rows), driver.launches
 
 
-def semi_structured(model, kinds, tiling, features):
+def semi_structured(model, kinds, tiling, features, folded_relu=False):
     """The engine on CPU tensors. cuSPARSELt's product is replaced by what its manual says that it computes.
 
     With no `kinds`, each layer takes the last that it is offered.
@@ -161,7 +161,9 @@ def semi_structured(model, kinds, tiling, features):
     with pytest.MonkeyPatch.context() as patch:
         tiered_models.torch_on_the_cpu(patch)
         kernels = {len(features): [Kernel(kind, tiling=tiling) for kind in kinds]}
-        engine = SemiStructuredEngine(graph, kernels, Options())
+        engine = SemiStructuredEngine(graph, kernels, Options(), folded_relu)
+        if folded_relu:
+            patch.setattr(torch.Tensor, "clamp_min_", lambda *_: pytest.fail("a ReLU made a pass of its own"))
         return engine(features), engine.layers()
 
 

@@ -17,7 +17,7 @@ def unavailable() -> str | None:
 
 
 def build(model: Path, folder: Path, options: Options, reduced: bool = False) -> None:
-    """With `reduced`, float layers but for a head multiply in fp16."""
+    """With `reduced`, float layers but for a head multiply in fp16, and quantizers stand in for ReLUs."""
     from sparsegate.engines.gpu.interpreter import batch_sizes, chains_of
     from sparsegate.engines.lowering import lower
 
@@ -32,10 +32,10 @@ def build(model: Path, folder: Path, options: Options, reduced: bool = False) ->
     kernels: dict[int, list[object]] = {size: [] for size in batch_sizes(graph, options)}
     with card.exclusive(), with_torch.on_stream():
         for chain in chains:
-            network = Network(chain.layers, with_torch.DEVICE)
+            network = Network(chain.layers, with_torch.DEVICE, reduced)
             for size, chosen in kernels.items():
                 chosen += map(asdict, tune(network, round_up(size, ROWS) * chain.rows, reduced))
-    stamp.write(folder, gpu, with_torch.libraries(), kernels=kernels)
+    stamp.write(folder, gpu, with_torch.libraries(), kernels=kernels, folded_relu=reduced)
 
 
 def load(model: Path, folder: Path, options: Options) -> TieredEngine:
@@ -46,4 +46,5 @@ def load(model: Path, folder: Path, options: Options) -> TieredEngine:
     from sparsegate.engines.gpu.semi_structured.network import Kernel
 
     kernels = {int(size): [Kernel(**fields) for fields in row] for size, row in details["kernels"].items()}
-    return SemiStructuredEngine(lower(model, merged=False), kernels, options)
+    folded_relu = details.get("folded_relu", False)  # format 1 has no such key
+    return SemiStructuredEngine(lower(model, merged=False), kernels, options, folded_relu)

@@ -24,7 +24,9 @@ FLOAT_KERNELS = {
 class SemiStructuredEngine(TieredEngine):
     target = "semi-structured"
 
-    def __init__(self, graph: Graph, kernels: dict[int, list[Kernel]], options: Options) -> None:
+    def __init__(
+        self, graph: Graph, kernels: dict[int, list[Kernel]], options: Options, folded_relu: bool = False
+    ) -> None:
         super().__init__(graph.input_shape, graph.outputs, options)
         self._sizes = sorted(kernels)
         chains = chains_of(graph)
@@ -34,7 +36,7 @@ class SemiStructuredEngine(TieredEngine):
             for run in _layer_runs(layer.name, {size: kernels[size][index] for size in self._sizes})
         ]
         with card.exclusive(), with_torch.on_stream():
-            networks = [Network(chain.layers, with_torch.DEVICE) for chain in chains]
+            networks = [Network(chain.layers, with_torch.DEVICE, folded_relu) for chain in chains]
             self._graphs = {}
             for size, chosen in kernels.items():
                 rest = iter(chosen)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sparsegate.engines.cuda.chain import input_multiplier, padded, power_of_two, round_up, sum_scale
 from sparsegate.engines.gpu.semi_structured import kernels
+from sparsegate.engines.gpu.semi_structured.relu import fold_relu
 from sparsegate.engines.graph import Activation, Linear
 
 ROWS = 64  # every batch is padded to a multiple
@@ -148,7 +149,8 @@ class DeviceLayer:
 
 
 class Network:
-    def __init__(self, layers: Sequence[Linear], device: str) -> None:
+    def __init__(self, layers: Sequence[Linear], device: str, folded_relu: bool = False) -> None:
+        layers = fold_relu(layers) if folded_relu else layers
         self.layers = [DeviceLayer(*pair, device) for pair in zip(layers, [*layers[1:], None], strict=True)]
         self.device, self.inputs = device, layers[0].weight.shape[1]
 

@@ -56,6 +56,8 @@ def _fastest(layer: DeviceLayer, x: Values, kinds: list[str]) -> Kernel:
             else:
                 faults.append(f"{kind} gave other answers")
         except RuntimeError as error:  # each cuSPARSELt has its own set of types and shapes
+            if with_torch.remedy(error):
+                raise
             faults.append(f"{kind} failed: {str(error).splitlines()[0]}")
     measured = [f"{kernel.kind} {time:.1f} µs" for kernel, time in times.items()]
     return replace(min(times, key=times.__getitem__), note=", ".join(measured + faults))
