@@ -1,9 +1,10 @@
 """A Ray cluster whose workers have sparsegate installed and none of this host's files."""
 
 import hashlib
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from functools import cache, lru_cache
 from pathlib import Path
 from types import ModuleType
@@ -76,7 +77,8 @@ def connected(address: str, carry: Sequence[ModuleType] = ()) -> Iterator[Cluste
         connection = ray.init(address, log_to_driver=False, logging_level="ERROR")
     except (ConnectionError, ValueError) as error:
         raise BadInput(f"there is no Ray cluster at '{address}' that this host can join: {error}") from error
-    with connection:
+    # Ray prints that a worker died, which must not end up in a command's JSON.
+    with connection, redirect_stdout(sys.stderr):
         yield Cluster(ray, carry)
 
 
