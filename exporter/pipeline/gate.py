@@ -145,7 +145,7 @@ class Gate:
             earlier=self.place.earlier,
             audits=self.audits,
             stress=self.stress,
-            tiers=tier_records(self.evaluator.job, spec.tiers, self.evaluator.all_rows, self.evaluator.rows),
+            tiers=tier_records(spec.tiers, self.runner.tiers(spec), [own.tiers(spec) for own in self.audited.values()]),
             skipped=targets.skipped,
             layers=metadata.layers,
             engine_layers=self.engine_layers,

@@ -7,9 +7,12 @@ from functools import cached_property, partial
 import numpy as np
 
 from sparsegate.engines.engine import Engine
+from sparsegate.engines.spec import EngineSpec
+from sparsegate.engines.tiers import Tier
 from sparsegate.exporter.chunked import ChunkedSamples, EngineFiles
 from sparsegate.exporter.cluster import Cluster
 from sparsegate.exporter.job import Job, run_module
+from sparsegate.exporter.monitor.served import Served
 from sparsegate.exporter.pipeline.evaluator import paths_of, quickest_path
 from sparsegate.exporter.progress import Progress
 from sparsegate.parity.data.arrays import Array, Derived, Indices, Range, computed, highest, thinned
@@ -30,6 +33,7 @@ class Runner:
         self.job, self.rows, self.progress = job, rows, progress
         shaped = job.samples(job.split.gate)
         self.samples = ChunkedSamples(job.fed_stored, rows, shaped.window, shaped.shape, shaped.features_first, cluster)
+        self._tiers: dict[tuple[Tier, ...], Array] = {}
 
     @cached_property
     def dense_outputs(self) -> Array:
@@ -45,6 +49,15 @@ class Runner:
             lambda samples, _: envelope.window_reach(samples.market.features, samples.rows, samples.window)
         )
 
+    def tiers(self, spec: EngineSpec) -> Array:
+        """For each sample, the place among the spec's tiers of the one that answers it."""
+        if len(spec.tiers) == 1:
+            return Derived(np.zeros_like, self.rows)
+        if spec.tiers not in self._tiers:
+            served = Served(spec, self.job.outputs + self.job.options.state)
+            self._tiers[spec.tiers] = self.samples.map(lambda samples, _: served.tiers_of(samples).astype(np.int8))
+        return self._tiers[spec.tiers]
+
     def run(self, files: EngineFiles, stage: str, path: str | None = None, places: Indices | None = None) -> Array:
         """By default through the engine's quickest path, and on every row."""
         if self.job.options.state and path in (None, "stream"):
@@ -53,15 +66,16 @@ class Runner:
         samples = self.samples if places is None else replace(self.samples, rows=self.rows[places])
         return samples.map(partial(_run, files, path), partial(self.progress, stage), files.target not in ON_THE_CPU)
 
-    def to_compare(self, reach: Array) -> Indices:
+    def to_compare(self, spec: EngineSpec, reach: Array) -> Indices:
         """The places of the rows on which paths are compared: spread out, in each tier, and at the edges between."""
         count, margin = len(self.rows), computed(self.job.rules.margin, self.dense_outputs)
         runs = np.linspace(0, count - min(RUN_ROWS, count), SPREAD_RUNS).astype(np.int64)[:, None]
-        beyond = computed(lambda places, part: places[part > 1], Range(count), reach)
+        answers = (Derived(partial(np.equal, tier), self.tiers(spec)) for tier in range(len(spec.tiers)))
+        in_tiers = (thinned(computed(np.compress, own, Range(count)), OF_EACH_KIND) for own in answers)
         outermost_within = Derived(lambda part: np.where(part > 1, 0, part), reach)
         extremes = (highest(values, OF_EACH_KIND) for values in (reach, outermost_within, Derived(np.negative, margin)))
         spread = (runs + np.arange(min(RUN_ROWS, count))).ravel()
-        return np.unique(np.concatenate([spread, thinned(beyond, OF_EACH_KIND), *extremes]))
+        return np.unique(np.concatenate([spread, *in_tiers, *extremes]))
 
 
 class PathOutputs:
@@ -93,7 +107,7 @@ class PathOutputs:
 
     @cached_property
     def compared(self) -> Indices:
-        return self._runner.to_compare(self._reach())
+        return self._runner.to_compare(self._files.spec.served_by(self._files.target), self._reach())
 
     def _run(self, path: str, places: Indices | None = None) -> Array:
         return self._runner.run(self._files, f"Gating {self._files.target}, {path}", path, places)

@@ -10,11 +10,10 @@ from sparsegate.engines.spec import EngineSpec
 from sparsegate.engines.tiers import DENSE, MAIN, ProvenRange, Tier
 from sparsegate.exporter.job import Job
 from sparsegate.exporter.pipeline.candidate import UNCOMPRESSED, Candidate
-from sparsegate.parity.data.arrays import Array, Derived, highest
+from sparsegate.parity.data.arrays import Array, Derived, chunks, highest
 from sparsegate.parity.data.market import Rows
 from sparsegate.parity.data.splits import Split
 from sparsegate.parity.gate.envelope import Envelope
-from sparsegate.parity.gate.paths import CHUNK_ROWS, run_batched
 from sparsegate.parity.gate.stress import Stress
 from sparsegate.parity.records import TierRecord
 
@@ -71,20 +70,19 @@ def within(job: Job, proven: Envelope, rows: Rows) -> Rows:
     return rows[proven.window_reach(job.fed.features, rows, job.options.window) <= 1]
 
 
-def tier_records(job: Job, tiers: tuple[Tier, ...], rows: Rows, gate: Rows) -> list[TierRecord]:
-    records, left = [], rows
-    for tier in tiers:
-        answered, radius, reach, ties = left, None, None, tier.near_ties
+def tier_records(tiers: tuple[Tier, ...], gate: Array, audited: list[Array]) -> list[TierRecord]:
+    """Each array has the place among `tiers` of the one that answers each row."""
+    counts = np.zeros((1 + len(audited), len(tiers)))
+    for count, part in zip(counts, (gate, *audited), strict=True):
+        count += sum(np.bincount(part[chunk], minlength=len(tiers)) for chunk in chunks(len(part)))
+    records = []
+    for tier, share, gate_share in zip(tiers, counts.sum(0) / counts.sum(), counts[0] / len(gate), strict=True):
+        radius, reach, margin = None, None, tier.near_ties.margin if tier.near_ties else None
         if tier.proven_range:
             proven = range_of(tier)
             room = np.maximum(proven.high - proven.center, proven.center - proven.low) * proven.inverse_scale
-            answered, radius, reach = within(job, proven, left), proven.radius, float(room.max())
-        if ties and len(answered):
-            outputs = run_batched(OnnxRuntime(tier.model, CPU, job.options), job.samples(answered), CHUNK_ROWS)
-            answered = answered[~ties.contains(outputs)]
-        shares = len(answered) / len(rows), float(np.isin(gate, answered).mean())
-        records.append(TierRecord(tier.name, *shares, radius, reach, ties and ties.margin))
-        left = np.setdiff1d(left, answered, assume_unique=True)
+            radius, reach = proven.radius, float(room.max())
+        records.append(TierRecord(tier.name, float(share), float(gate_share), radius, reach, margin))
     return records
 
 

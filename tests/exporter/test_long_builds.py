@@ -31,7 +31,7 @@ def test_the_verdict_on_disk_is_that_from_memory(project, shorten):
     job = Job.open(project.checkpoint)
     assert len(job.market) < len(job.stored) / 2
     found = regate.gate(job, project.out, ["cpu"])
-    same = {"status", "paths", "audits", "provenance", "looks"}
+    same = {"status", "paths", "audits", "tiers", "provenance", "looks"}
     assert_alike(found.model_dump(include=same), expected.model_dump(include=same))
     assert any("stands for the paths" in note for note in found.notes)
 
