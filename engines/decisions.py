@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class DecisionRule:
-    """A built-in rule of `[decision]`: classes with their `positions`, or a score with its `entry`."""
+    """A built-in rule of `[decision]`: classes with their `positions`, or a score with its `entry` or `top`."""
 
     positions: tuple[float, ...] | None = None
     outputs: str | None = None  # "logits" or "probabilities"
@@ -18,27 +18,33 @@ class DecisionRule:
     entry: float | None = None
     exit: float | None = None
     score_output: int | None = None
+    top: int | None = None
+    bottom: int | None = None
 
     @classmethod
     def of(cls, section: Mapping[str, Any]) -> Self | None:
-        """From every key of a valid `[decision]`. None where it names the user's own function."""
+        """From a valid `[decision]`. None where it names the user's own function."""
         if section["function"]:
             return None
         positions, needed = section["positions"] and tuple(section["positions"]), section["min_confidence"]
         each = None if needed is None else tuple(np.broadcast_to(needed, len(positions)).tolist())
-        return cls(positions, section["outputs"], each, section["entry"], section["exit"], section["score_output"])
+        score = (section.get(key) for key in ("entry", "exit", "score_output", "top", "bottom"))
+        return cls(positions, section["outputs"], each, *score)
 
     def fits(self, outputs: int) -> bool:
         if self.positions is None:
-            return self.entry is not None and 0 <= (self.score_output or 0) < outputs
+            return (self.entry is not None or self.top is not None) and 0 <= (self.score_output or 0) < outputs
         classes = len(self.positions)
         return classes == max(outputs, 2) and len(self.min_confidence or self.positions) == classes
 
     def decide(self, outputs: NDArray[np.float32], previous: float) -> NDArray[np.float64]:
-        """For consecutive rows of outputs. `previous` is the position before the first."""
+        """For consecutive rows of outputs, after the position `previous`. A ranking takes one time's symbols."""
         if self.positions is not None:
             return self._by_class(outputs)
         score = outputs[:, self.score_output or 0]
+        if self.top:
+            ranks = np.argsort(np.argsort(-score, kind="stable"))
+            return (ranks < self.top).astype(np.float64) - (ranks >= len(ranks) - (self.bottom or 0))
         return self._held(score, previous > 0).astype(np.float64) - self._held(-score, previous < 0)
 
     def _held(self, score: NDArray[np.float32], before: bool) -> NDArray[np.bool_]:

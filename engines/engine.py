@@ -113,6 +113,7 @@ class Engine(ABC):
         """The gated rule's position for one row of outputs, or its positions for consecutive rows.
 
         `previous` is the position before them, which only a rule with an exit threshold reads.
+        Under `top`, the rows are all the symbols at one time, and of equal scores the earlier row ranks higher.
         """
         if self.rule is None:
             raise Unsupported("there is no built-in decision rule: [decision] names a function, so call that")
@@ -121,6 +122,8 @@ class Engine(ABC):
             raise BadFeatures(
                 f"decide takes rows of {width} finite outputs, and got {np.array2string(rows, threshold=9)}"
             )
+        if self.rule.top and rows.ndim == 1:
+            raise BadFeatures(f"[decision] top ranks one time's symbols, so decide takes (symbols, {width})")
         positions = self.rule.decide(rows.reshape(-1, width), previous)
         return positions if rows.ndim == 2 else float(positions[0])
 

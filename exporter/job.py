@@ -111,7 +111,11 @@ class Job:
 
     def _take_sample(self) -> None:
         self.fed, self.split = in_memory(
-            self.fed_stored, self.stored_split, self.config.data.window, self.config.data.horizon
+            self.fed_stored,
+            self.stored_split,
+            self.config.data.window,
+            self.config.data.horizon,
+            self.config.decision.ranks,
         )
         if len(self.fed) < len(self.stored) or self.market is not self.stored:
             self.market, self._dense_outputs = without_states(self.fed), {}
@@ -197,7 +201,7 @@ def _read(config: Config, root: Path, source: DataFrame | Path | None) -> _Rows:
     data, stored = config.data, open_market(config.data, root, source)
     preflight.check_simulated(config, stored)
     parts = split(stored, data.window, data.horizon, data.trained_until)
-    market, sampled = in_memory(stored, parts, data.window, data.horizon)
+    market, sampled = in_memory(stored, parts, data.window, data.horizon, config.decision.ranks)
     whole = len(market) == len(stored)
     return _Rows(market, sampled, market, sampled) if whole else _Rows(stored, parts, market, sampled)
 

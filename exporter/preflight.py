@@ -14,6 +14,7 @@ from sparsegate.parity.data.splits import Split
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.gate.direction import check_direction
 from sparsegate.parity.gate.paths import Model, check_recorded, run_batched
+from sparsegate.parity.gate.rule_checks import check_rule
 from sparsegate.parity.rules import Rules
 from sparsegate.parity.trading.decisions import DecisionSettings, are_probabilities, in_unit_range
 
@@ -55,10 +56,15 @@ def check(config: Config, rules: Rules, dense: Model, market: Market, samples: S
     if len(finite):
         rules.check(finite)
         _check_meaning(rules.decision, served, inputs, finite)
+
+    def on_rows(rows: Rows) -> Floats:
+        return run_batched(dense, replace(samples, rows=rows), BATCH)
+
+    check_rule(market, split.calibration, on_rows, rules)
     notes += check_direction(
         market,
         split.calibration,
-        lambda rows: run_batched(dense, replace(samples, rows=rows), BATCH),
+        on_rows,
         rules,
         trained=_may_be_training_rows(market, split.calibration, config.data.trained_until),
         most_samples=int(np.clip(DIRECTION_VALUES // prod(samples.shape), *DIRECTION_SAMPLES)),

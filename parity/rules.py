@@ -1,10 +1,8 @@
 """The user's trading rules and limits, as one object."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +12,12 @@ from sparsegate.parity.data.market import Floats, Rows, StoredMarket
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.limits import GateSettings
 from sparsegate.parity.trading.backtest import CostSettings
+from sparsegate.parity.trading.book import Book, CrossSections
 from sparsegate.parity.trading.decisions import (
     DecisionSettings,
     Positions,
     are_probabilities,
-    by_function,
+    by_rank,
     by_thresholds,
     class_scores,
     in_unit_range,
@@ -26,7 +25,7 @@ from sparsegate.parity.trading.decisions import (
     softmax,
 )
 from sparsegate.parity.trading.labels import Labels, LabelSettings, class_indices, column_classes, directions
-from sparsegate.parity.user_code import load_callable
+from sparsegate.parity.trading.user_rule import Holdings, UserRule
 
 __all__ = ["CostSettings", "DecisionSettings", "GateSettings", "LabelSettings", "Rules"]
 
@@ -51,18 +50,46 @@ class Rules:
     def label_horizon(self) -> int:
         return self.labels.horizon or max(self.horizon, 1)
 
-    def decide(self, outputs: Floats, segment: Indices | None = None) -> Positions:
-        """The position for each row. A rule with a memory starts flat wherever `segment` changes."""
+    @cached_property
+    def function(self) -> UserRule:
+        return UserRule(str(self.decision.function), self.root)
+
+    @property
+    def reads_book(self) -> bool:
+        return self.decision.function is not None and self.function.reads_book
+
+    @property
+    def is_relative(self) -> bool:
+        """Whether outputs are held against the book or against other symbols', so that they alone decide nothing."""
+        return self.reads_book or self.decision.ranks
+
+    def decide(
+        self,
+        outputs: Floats,
+        segment: Indices | None = None,
+        book: Book | None = None,
+        holdings: Holdings | None = None,
+    ) -> Positions:
+        """The position for each row. A rule with a memory starts flat wherever `segment` changes.
+
+        A relative rule needs `book`. `holdings` carry a ranking on from earlier times.
+        """
         rule = self.decision
         if rule.positions is not None:
             return self._by_class(outputs, rule.positions)
+        if rule.ranks:
+            assert book, "a ranking needs each row's time and symbol"
+            if rule.top:
+                return by_rank(score_of(outputs, rule), rule.top, rule.bottom or 0, CrossSections(book))
+            segment = np.zeros(len(outputs), np.int64) if segment is None else segment
+            return self.function.for_each_time(outputs, segment, book, holdings or Holdings(book.market))
         starts = np.zeros(len(outputs), bool)
         starts[:1] = True
         if segment is not None:
             starts[1:] = segment[1:] != segment[:-1]
         if rule.entry is not None:
             return by_thresholds(score_of(outputs, rule), rule.entry, rule.leave, starts)
-        return by_function(self._function, str(rule.function), self.root, outputs, starts)
+        return self.function.for_each_stretch(outputs, starts, book)
 
     def probabilities(self, outputs: Floats) -> Floats | None:
         """Each class's probability, or None for a model that is not known to give classes."""
@@ -89,12 +116,12 @@ class Rules:
             lead = np.minimum(lead, abs(first - self._needed(scores.argmax(1))))
         return lead
 
-    def lean(self, outputs: Floats, segment: Indices) -> Positions:
+    def lean(self, outputs: Floats, segment: Indices, book: Book) -> Positions:
         """How far each row leans to long, where a threshold would keep most rows flat."""
         rule = self.decision
         if rule.positions is not None:
             return np.asarray(self._probabilities(class_scores(outputs, rule)) @ np.array(rule.positions))
-        return self.decide(outputs, segment) if rule.entry is None else score_of(outputs, rule).astype(np.float64)
+        return score_of(outputs, rule).astype(np.float64) if rule.reads_score else self.decide(outputs, segment, book)
 
     def labels_for(self, market: StoredMarket, rows: Rows | None = None) -> Labels | None:
         """Training targets, by default for every row: class indices under `positions`, or the label column as it is."""
@@ -108,7 +135,7 @@ class Rules:
         return column_classes(labels, market.source, self.labels, classes) if classes else labels
 
     def check(self, dense_outputs: Floats) -> None:
-        """Refuse a rule that does not fit the dense model's outputs, or that reads the future."""
+        """Refuse a rule that does not fit the dense model's outputs."""
         rule, sample = self.decision, dense_outputs[:4096]
         if rule.outputs == "probabilities" and not in_unit_range(dense_outputs):
             furthest = dense_outputs[abs(dense_outputs - 0.5).max(1).argmax()]
@@ -119,19 +146,9 @@ class Rules:
             raise BadInput(
                 '[decision] outputs = "logits", but the model\'s outputs sum to 1. Set it to "probabilities"'
             )
-        whole = self.decide(sample)
-        if rule.function is None:
-            return
-        for cut in np.linspace(len(sample) // 4 + 1, len(sample), 16, dtype=int):
-            if not np.array_equal(self.decide(sample[:cut]), whole[:cut]):
-                raise BadInput(
-                    f"[decision] function {rule.function} gives other positions when later rows are left out. "
-                    "A position may depend only on its own row and earlier ones"
-                )
-
-    @cached_property
-    def _function(self) -> Callable[..., Any]:
-        return load_callable(str(self.decision.function), self.root)
+        if rule.reads_score or rule.score_output is not None:
+            score_of(sample, rule)
+        class_scores(sample, rule)
 
     def _by_class(self, outputs: Floats, positions: tuple[float, ...]) -> Positions:
         scores = class_scores(outputs, self.decision)

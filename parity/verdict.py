@@ -154,12 +154,21 @@ def conclude(paths: Sequence[PathResult], rules: Rules, **fields: Any) -> Verdic
             "advice": advise(refusal) + draft.advice,
             "edge": draft.edge or (details.edge if details else ""),
             "notes": draft.notes + _notes(draft, looks),
-            "loosened": rules.gate.loosened(details.default_margin) if details else rules.gate.loosened(),
+            "loosened": _loosened(rules, details),
             "looks": looks,
             "files_gated": max(looks, draft.files_gated),
             "rules": {name: section.model_dump(mode="json", exclude_none=True) for name, section in sections.items()},
         }
     )
+
+
+def _loosened(rules: Rules, details: Details | None) -> list[str]:
+    if not details:
+        return rules.gate.loosened()
+    named = rules.gate.loosened(details.default_margin)
+    if (errors := details.position_errors) and errors.tolerance > errors.usual / 2:
+        named.append(f"tolerance = {errors.tolerance} (over half of a usual position, {errors.usual:.3g})")
+    return named
 
 
 def _on(where: Sequence[PathResult], paths: Sequence[PathResult] = ()) -> str:

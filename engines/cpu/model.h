@@ -69,7 +69,8 @@ int64_t model_reset(model_stream *); /* forgets every row and the state, as afte
 int64_t model_prepare(model_stream *);
 
 /* The position for one answer, under the decision rule that was gated. `previous` is the position before it, which only
- * a rule with an exit threshold reads: pass 0 at the start and after a gap. NaN if the rule is a Python function. */
+ * a rule with an exit threshold reads: pass 0 at the start and after a gap. NaN if the rule is a Python function,
+ * or a ranking across symbols, which one answer cannot settle. */
 double model_decide(const model *, const float *outputs, double previous);
 
 /* A sample goes to the first tier whose proven range holds all its rows. The last tier takes the rest, and is slow.

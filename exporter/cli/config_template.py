@@ -147,6 +147,9 @@ def _rules(model: ModelSketch) -> Iterator[str]:
 
 
 def _costs(market: DataSketch) -> Iterator[str]:
+    yield from _key(
+        "top", 10, "In place of entry: hold this many symbols, those with the highest scores.", optional=True
+    )
     yield "\n[costs]"
     if market.prices:
         yield from _key("fee_bps", MARK, "Bars show no spread. Give half the usual one plus your fee, in basis points.")

@@ -1,15 +1,12 @@
 """Record a release's baselines, and hold new market data against them."""
 
 import json
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-
-from numpy.typing import NDArray
 
 from sparsegate.engines.errors import BadRelease
 from sparsegate.engines.release import Release
@@ -22,7 +19,7 @@ from sparsegate.exporter.monitor.inputs import LiveLog, read_book, read_log, sam
 from sparsegate.exporter.monitor.served import Served
 from sparsegate.exporter.user_sources import check_unchanged
 from sparsegate.parity.data.arrays import Range, computed, thinned
-from sparsegate.parity.data.market import Floats, StoredSamples
+from sparsegate.parity.data.market import StoredSamples
 from sparsegate.parity.data.splits import complete_rows
 from sparsegate.parity.drift.baselines import FORMAT_VERSION, Baselines, Observer, record
 from sparsegate.parity.drift.compare import compare as compare_with_baselines
@@ -37,11 +34,8 @@ __all__ = ["LiveLog", "baselines", "compare", "monitor_release"]
 
 EXAMPLES = 4096  # on which a checkpoint's outputs are looked at as it is loaded
 
-Decide = Callable[[Floats], NDArray[Any]]
-Probabilities = Callable[[Floats], NDArray[Any] | None]
 
-
-def baselines(model: Path, samples: StoredSamples, decide: Decide, probabilities: Probabilities) -> dict[str, Any]:
+def baselines(model: Path, samples: StoredSamples, rules: Rules) -> dict[str, Any]:
     """What the ONNX model sees and does, as JSON, on these samples and on all the rows before them.
 
     The selection rows alone may be one quiet hour, beside which every morning would look like drift.
@@ -49,18 +43,16 @@ def baselines(model: Path, samples: StoredSamples, decide: Decide, probabilities
     market, last = samples.market, samples.market.time_range(samples.rows)[1]
     rows = computed(lambda part: part[market.times[part] <= last], complete_rows(market, samples.window))
     samples = replace(samples, rows=rows)
-    return record(samples, Observer(Activations(model), decide, probabilities)).model_dump()
+    return record(samples, Observer(Activations(model), rules)).model_dump()
 
 
-def compare(
-    baselines: dict[str, Any], model: Path, samples: StoredSamples, decide: Decide, probabilities: Probabilities
-) -> DriftReport:
+def compare(baselines: dict[str, Any], model: Path, samples: StoredSamples, rules: Rules) -> DriftReport:
     if (version := baselines.get("format_version")) != FORMAT_VERSION:
         raise BadRelease(
             f"{model.parent} has baselines of format {version}, and this sparsegate reads format "
             f"{FORMAT_VERSION}. Build the release again, or upgrade"
         )
-    observer = Observer(Activations(model), decide, probabilities)
+    observer = Observer(Activations(model), rules)
     return compare_with_baselines(Baselines.model_validate(baselines), samples, observer)
 
 
@@ -99,7 +91,7 @@ def monitor_release(
     with connected(address, modules) if address else nullcontext() as cluster:
         samples = replace(samples, cluster=cluster)
         fed = served.fed(samples, served)
-        report = compare(stored, release.model, fed, rules.decide, rules.probabilities)
+        report = compare(stored, release.model, fed, rules)
         add_tier_shares(report, samples, fed.map(lambda loaded, _: served.tiers_of(loaded)), served.names, DENSE)
         outputs = cache(lambda: fed.run(served))
         if dense:

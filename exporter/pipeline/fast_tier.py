@@ -72,6 +72,8 @@ class FastTier:
         self.recipe = with_fast_tier(main.metadata.recipe, fraction)
         if self.job.options.state:
             raise NoEffect("a model that carries a state gets no fast tier, whose errors would live on in that state.")
+        if self.job.rules.is_relative:
+            raise NoEffect("a fast tier cannot see this rule's near ties, which depend on the book or other symbols.")
         dense = self.job.dense_outputs(self.rows)
         self.ties = near_ties_of(
             self.job.rules, dense, self.job.rules.decide(dense, self.job.market.segment[self.rows])

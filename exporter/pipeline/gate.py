@@ -79,7 +79,7 @@ class Gate:
         earlier = {"earlier rows": np.r_[sample.split.calibration, sample.split.selection]}
         self.evaluator = Evaluator(sample, sample.split.gate, job.rules, progress, earlier)
         count = PROBE_ROWS if job.options.window == 1 else WINDOW_PROBE_ROWS
-        self.probed = nearest_ties_and_spread(computed(job.rules.margin, dense), count)
+        self.probed = nearest_ties_and_spread(self.judge.tie_margins, count)
         self.probe_inputs = self.runner.samples.load(self.probed)[:]
         self.paths, self.audits, self.stress = list[PathResult](), list[PathResult](), list[StressRecord]()
         self.latency, self.notes = list[LatencyRecord](), list[str]()
@@ -248,8 +248,11 @@ class Gate:
     def _audit_main_tier(self, target: str, outputs: Array) -> list[PathResult]:
         if self.dense_share <= MANY_HANDED_OVER:
             return []
+        answered: Array = Derived(lambda reach: reach <= 1, self.reach)
+        if self.job.rules.decision.ranks:  # a ranking needs all the symbols of a time
+            answered = self.judge.decider.mostly(answered)
         rows, dense, outputs = (
-            computed(lambda part, reach: part[reach <= 1], values, self.reach)
+            computed(lambda part, chosen: part[chosen], values, answered)
             for values in (self.split.gate, self.runner.dense_outputs, outputs)
         )
         if len(rows) < FEWEST_IN_A_PART:

@@ -39,7 +39,7 @@ def complete(folder: Path, gate: Gate, verdict: Verdict, targets: Targets, gated
     """Add the records of a pass to the folder that was gated. `gated_files` are its hashes from before the gate."""
     job, spec = gate.job, gate.spec
     selection = replace(gate.runner.samples, rows=job.stored_split.selection)
-    verdict.baselines = baselines(gate.candidate.model, selection, job.rules.decide, job.rules.probabilities)
+    verdict.baselines = baselines(gate.candidate.model, selection, job.rules)
     write_verdict(verdict, folder)
     probe.save(folder / PROBE, gate.probe_inputs, gate.replays)
     return Manifest(
@@ -77,7 +77,8 @@ def _interface(job: Job) -> dict[str, str]:
         "input shape": job.input_shape,
         "window or layout": (job.options.window, job.options.features_first),
         "number of outputs": job.outputs,
-        "meaning of the outputs": (decision.positions, decision.score_output, job.gives_probabilities),
+        "meaning of the outputs": (decision.positions, decision.score_output, job.gives_probabilities)
+        + ("ranked",) * decision.ranks,
         **{f"the code of the {kind}": code.get(kind) for kind in SECTIONS},
     }
     return {name: json.dumps(value) for name, value in parts.items()}

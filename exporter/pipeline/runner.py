@@ -20,6 +20,7 @@ from sparsegate.parity.data.market import Floats, Samples
 from sparsegate.parity.gate.carried import stream_carried
 from sparsegate.parity.gate.envelope import Envelope
 from sparsegate.parity.gate.paths import OnProgress
+from sparsegate.parity.gate.positions import FINEST, Decider
 
 EVERY_PATH_ROWS = 200_000  # up to this many, each path runs every row
 SPREAD_RUNS, RUN_ROWS, OF_EACH_KIND = 256, 256, 8192
@@ -68,7 +69,10 @@ class Runner:
 
     def to_compare(self, spec: EngineSpec, reach: Array) -> Indices:
         """The places of the rows on which paths are compared: spread out, in each tier, and at the edges between."""
-        count, margin = len(self.rows), computed(self.job.rules.margin, self.dense_outputs)
+        count, margin = (
+            len(self.rows),
+            Decider(self.job.stored, self.rows, self.job.rules).margins(self.dense_outputs, FINEST),
+        )
         runs = np.linspace(0, count - min(RUN_ROWS, count), SPREAD_RUNS).astype(np.int64)[:, None]
         answers = (Derived(partial(np.equal, tier), self.tiers(spec)) for tier in range(len(spec.tiers)))
         in_tiers = (thinned(computed(np.compress, own, Range(count)), OF_EACH_KIND) for own in answers)

@@ -14,6 +14,7 @@ from sparsegate.parity.data.arrays import Array, Derived, chunks, highest
 from sparsegate.parity.data.market import Rows
 from sparsegate.parity.data.splits import Split
 from sparsegate.parity.gate.envelope import Envelope
+from sparsegate.parity.gate.positions import FINEST, Decider
 from sparsegate.parity.gate.stress import Stress
 from sparsegate.parity.records import TierRecord
 
@@ -58,7 +59,7 @@ def range_of(tier: Tier) -> Envelope:
 
 def to_replay(job: Job, rows: Rows, count: int) -> Rows:
     """Places among `rows` of samples to replay on another host: the nearest ties, and as many that are spread out."""
-    return nearest_ties_and_spread(job.rules.margin(job.dense_outputs(rows)), count)
+    return nearest_ties_and_spread(Decider(job.market, rows, job.rules).margins(job.dense_outputs(rows), FINEST), count)
 
 
 def nearest_ties_and_spread(margin: Array, count: int) -> Rows:

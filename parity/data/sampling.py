@@ -22,11 +22,17 @@ FARTHEST = 100  # standard deviations, so that one corrupt value does not make a
 UNUSUAL = 2.0  # standard deviations, for one feature over a whole run
 
 
-def in_memory(market: StoredMarket, split: StoredSplit, window: int, horizon: int) -> tuple[Market, Split]:
-    """The whole market if each part is short, and else a sample. Each part's sample depends on that part alone."""
+def in_memory(
+    market: StoredMarket, split: StoredSplit, window: int, horizon: int, whole_times: bool = False
+) -> tuple[Market, Split]:
+    """The whole market if each part is short, and else a sample. Each part's sample depends on that part alone.
+
+    A ranking needs `whole_times`: every symbol, at fewer times.
+    """
     whole = max(chunk_rows(len(market.feature_names)), min(chunk_rows(), FEWEST_CHUNK_ROWS))
     run = max(min(RUN_ROWS, whole // 16), RUN_REACHES * (window + horizon))
-    parts = [sample_rows(market, rows, int(SHARES[name] * whole), run) for name, rows in split.parts.items()]
+    sample_of = sample_times if whole_times else sample_rows
+    parts = [sample_of(market, rows, int(SHARES[name] * whole), run) for name, rows in split.parts.items()]
     if len(market) <= sum(SHARES.values()) * whole and list(map(len, parts)) == list(map(len, split.parts.values())):
         return market.load(), Split(parts[0], parts[1], parts[2], split.notes)
     every = np.sort(np.concatenate(parts))
@@ -59,6 +65,17 @@ def sample_rows(market: StoredMarket, rows: Array, most: int, run: int) -> Rows:
         recorded = computed(lambda place, outputs: place[np.isfinite(outputs).all(1)], Range(len(rows)), known)
         places.append(thinned(recorded, max(most // run, 1)))
     return rows[np.unique(np.concatenate(places))]
+
+
+def sample_times(market: StoredMarket, rows: Array, most: int, run: int) -> Rows:
+    """About `most` of `rows`: all those of evenly spaced periods, from the earliest to the latest."""
+    if len(rows) <= most:
+        return rows[:]
+    share, periods = most / len(rows), max(most // (run * len(market.symbols)), 2)
+    starts = np.linspace(0, 1 - share / periods, periods)
+    shares = np.column_stack([starts, starts + share / periods]).ravel()[1:-1]
+    edges = np.quantile(market.times[thinned(rows, 4 * SCALE_ROWS)], shares, method="lower")
+    return computed(lambda part: part[edges.searchsorted(market.times[part]) % 2 == 0], rows)[:]
 
 
 def _regimes(features: Array, edges: Indices) -> tuple[Indices, Indices, NDArray[np.float64]]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +11,8 @@ from pydantic import BaseModel
 from sparsegate.parity.data.arrays import Range, taken
 from sparsegate.parity.data.market import Floats, Samples, StoredSamples
 from sparsegate.parity.data.sorting import Sorting
+from sparsegate.parity.rules import Rules
+from sparsegate.parity.trading.book import Book
 
 FORMAT_VERSION = 1
 BLOCKS = 32
@@ -28,8 +29,7 @@ class Observer:
     """The model, as far as drift needs it."""
 
     run: Callable[[Floats], tuple[Floats, dict[Key, float]]]  # the outputs, and the measures of each layer
-    decide: Callable[[Floats], NDArray[Any]]
-    probabilities: Callable[[Floats], NDArray[Any] | None]
+    rules: Rules
 
 
 class Scale(BaseModel):
@@ -59,7 +59,6 @@ class Baselines(BaseModel):
 class Block:
     samples: Samples
     measures: dict[Key, float]
-    positions: NDArray[Any]
     feature_shifts: NDArray[np.float64]
     frozen: NDArray[np.bool_]  # the features that kept one value, and did not in the baseline
 
@@ -106,10 +105,14 @@ def _block(whole: Samples, scale: Scale, observer: Observer) -> Block:
         ("non-finite outputs", ""): float(1 - np.isfinite(outputs).all(1).mean()),
     }
     outputs = np.nan_to_num(outputs, posinf=0, neginf=0)
-    if (chances := observer.probabilities(outputs)) is not None:
+    if (chances := observer.rules.probabilities(outputs)) is not None:
         entropy = -(chances * np.log(np.maximum(chances, 1e-12))).sum(1).mean()
         measures["entropy", ""] = float(entropy / np.log(chances.shape[1]))
-    positions = observer.decide(outputs)
-    for side, name in enumerate(("short", "flat", "long"), -1):
-        measures["decisions", name] = float(np.mean(np.sign(positions) == side))
-    return Block(samples, measures, positions, z.mean(0), frozen)
+    rules, market = observer.rules, samples.market
+    if not rules.decision.ranks:  # a ranking takes its shares of long and short whatever the model says
+        segment = market.segment[samples.rows] if rules.reads_book else None
+        positions = rules.decide(outputs, segment, Book(market, samples.rows))
+        sides = np.sign(positions) * rules.decision.differ(positions, 0)
+        for side, name in enumerate(("short", "flat", "long"), -1):
+            measures["decisions", name] = float(np.mean(sides == side))
+    return Block(samples, measures, z.mean(0), frozen)

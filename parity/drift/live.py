@@ -26,7 +26,7 @@ from sparsegate.parity.drift.alignment import SPREAD_ROWS, UNMATCHED, Tolerance,
 from sparsegate.parity.drift.report import Difference, DriftReport, LiveReport
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.gate.paths import RECORDED_TOLERANCE
-from sparsegate.parity.gate.positions import positions_of
+from sparsegate.parity.gate.positions import Decider
 from sparsegate.parity.rules import Rules
 
 MOST_TRIED_ALONE = 8  # features; each costs a run of the model
@@ -141,9 +141,9 @@ class _Logged:
 
 def _changed(rules: Rules, samples: StoredSamples, outputs: Array, others: Array) -> int:
     """How many decisions differ. A rule with a memory keeps it across the rows that the program skipped."""
-    segment = taken(samples.market.segment, samples.rows)
-    first, second = (positions_of(rules, Derived(np.nan_to_num, own), segment) for own in (outputs, others))
-    return int(total(Derived(np.not_equal, first, second)))
+    decider = Decider(samples.market, samples.rows, rules, taken(samples.market.segment, samples.rows))
+    first, second = (decider.positions(Derived(np.nan_to_num, own)) for own in (outputs, others))
+    return int(total(Derived(rules.decision.differ, first, second)))
 
 
 def _add_unmatched(report: DriftReport, log: StoredMarket, book: StoredMarket, found: Array) -> None:

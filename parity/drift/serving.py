@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from sparsegate.parity.data.arrays import Array, Derived, sliced, taken, total
+from sparsegate.parity.data.arrays import Array, Derived, computed, sliced, taken, total
 from sparsegate.parity.data.market import StoredSamples
 from sparsegate.parity.data.sorting import Sorting
 from sparsegate.parity.drift.report import LATEST_SHARE, DriftReport, Measure, Reading
@@ -30,6 +30,9 @@ def add_audit(report: DriftReport, samples: StoredSamples, outputs: Array, dense
     if judgement.rows:  # outputs that could not be compared have no agreement
         same = Derived(np.logical_not, audit.timeline.ordered(audit.pair(outputs).wrong))
         report.add([_share("agreement", "dense model", same)])
+        if audit.baskets and len(audit.baskets.times):
+            held = computed(np.compress, audit.timeline.ordered(audit.baskets.held), same)
+            report.add([_share("agreement", "its baskets", held)])
     report.checks = judgement.checks
     report.alerts += [f"agreement with the dense model: {c.shortfall}" for c in report.checks if c.status == "fail"]
 

@@ -20,7 +20,7 @@ class Scorer:
     def __init__(self, market: StoredMarket, rows: Array, rules: Rules) -> None:
         self.rule, from_prices = rules.decision, rules.labels.from_prices
         self.by_class = not from_prices and bool(self.rule.positions or rules.labels.classes)
-        self.by_score = self.rule.entry is not None and not from_prices
+        self.by_score = self.rule.reads_score and not from_prices
         self.truth = computed(lambda part: self._truth(market, part, rules), rows)
         if extent(self.truth)[1] == UNKNOWN:
             self.definition = ""

@@ -9,11 +9,13 @@ from sparsegate.parity.gate.results import Check
 from sparsegate.parity.records import LayerRecord
 
 _MORE_DATA = "Bring more data from after trained_until: more days or more symbols."
-_EVIDENCE = (checks.ROWS, checks.STRETCHES, checks.CHANGES)
+_EVIDENCE = (checks.ROWS, checks.STRETCHES, checks.CHANGES, checks.BASKETS, checks.HOLDINGS)
 _FOR_CHECK = {
     checks.OUTPUTS: "No limit allows unusable outputs. Fix the model, or leave the engine out with --target.",
     checks.ROWS: _MORE_DATA,
     checks.STRETCHES: _MORE_DATA,
+    checks.BASKETS: _MORE_DATA,
+    checks.HOLDINGS: _MORE_DATA,
     checks.CHANGES: "The dense model hardly trades here. Check [decision], or bring data on which it trades.",
     checks.SHARPE: "Compression adds no edge: min_deflated_sharpe rests on the dense model, [costs] and trained_until.",
 }

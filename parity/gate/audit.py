@@ -3,6 +3,7 @@
 from math import log
 
 from sparsegate.parity.gate import checks
+from sparsegate.parity.gate.baskets import PairedBaskets
 from sparsegate.parity.gate.bounds import TAIL
 from sparsegate.parity.gate.checks import check
 from sparsegate.parity.gate.dense_run import DenseRun
@@ -18,11 +19,14 @@ class Audit(DenseRun):
     The rows may be few, and need not be consecutive.
     """
 
-    def _statistics(self, paired: PairedTrades, output_error: Check) -> tuple[list[Check], list[Check]]:
+    def _statistics(
+        self, paired: PairedTrades, baskets: PairedBaskets | None, output_error: Check
+    ) -> tuple[list[Check], list[Check]]:
         limits = self.rules.gate
         # On too few rows a bootstrap mistakes one burst for the rule. The local checks allow for that, and still run.
         enough = all(found.status == "pass" for found in self.evidence(GateSettings()))
-        totals = [checks.blocking(found, enough) for found in paired.totals(limits, self.margins)]
+        overlap = [baskets.overlap(limits, may_fail=enough)] if baskets else []
+        totals = [checks.blocking(found, enough) for found in (*overlap, *paired.totals(limits, self.margins))]
         matched, rows, detail = paired.worst_decision(limits)
         evidence = log(len(paired.levels) / TAIL) * paired.errors.burst_rows / rows
         limit = 1 - most_by_chance(1 - limits.min_decision_match, evidence)

@@ -26,6 +26,10 @@ class Interval(NamedTuple):
     high: float
     widened: bool = False
 
+    def complement(self, of: float = 1.0) -> "Interval":
+        """One less its share of `of`."""
+        return Interval(1 - self.estimate / of, 1 - self.high / of, 1 - self.low / of, self.widened)
+
 
 @cache
 def _draws(blocks: int) -> Values:

@@ -71,11 +71,11 @@ def _short(values: Values) -> list[float]:
 class ConfidenceGroups:
     """The rows in groups of about equal size, by how sure the dense model is."""
 
-    def __init__(self, dense_outputs: Array, rules: Rules) -> None:
+    def __init__(self, dense_outputs: Array, margins: Array, rules: Rules) -> None:
         outputs = thinned(dense_outputs, CONFIDENCE_ROWS)
         probabilities = rules.probabilities(outputs)
         self.measure = "distance from a tie" if probabilities is None else "probability of its class"
-        sureness = rules.margin(outputs) if probabilities is None else probabilities.max(1)
+        sureness = thinned(margins, CONFIDENCE_ROWS) if probabilities is None else probabilities.max(1)
         cuts = np.quantile(sureness, np.arange(1, CONFIDENCE_GROUPS) / CONFIDENCE_GROUPS)
         self.group = cuts.searchsorted(sureness).astype(np.uint8)
         self.level = self._means(sureness)

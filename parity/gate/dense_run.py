@@ -7,23 +7,26 @@ import numpy as np
 
 from sparsegate.parity.data.arrays import Array, Derived, LazyArray, chunks, computed, largest, row_maxima, total
 from sparsegate.parity.data.market import StoredMarket
-from sparsegate.parity.data.timeline import Timeline, clock
+from sparsegate.parity.data.timeline import clock
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.gate import checks
+from sparsegate.parity.gate.baskets import Baskets, PairedBaskets
+from sparsegate.parity.gate.bounds import Errors
 from sparsegate.parity.gate.checks import check
+from sparsegate.parity.gate.continuous import ContinuousPositions
 from sparsegate.parity.gate.local import LocalChecks
 from sparsegate.parity.gate.output_error import FLOAT_TOLERANCE, ServedOutputError
 from sparsegate.parity.gate.paired import Margins, PairedTrades
 from sparsegate.parity.gate.persistence import persistence
-from sparsegate.parity.gate.positions import positions_of
+from sparsegate.parity.gate.positions import Decider
 from sparsegate.parity.gate.results import Check, Details, Judgement, worst_status
+from sparsegate.parity.gate.rule_checks import checked_positions, levels_of
 from sparsegate.parity.limits import GateSettings
 from sparsegate.parity.rules import Rules
-from sparsegate.parity.trading.backtest import ChunkedBacktest, Trades, stretches
-from sparsegate.parity.trading.decisions import Positions
+from sparsegate.parity.trading.backtest import ChunkedBacktest
 
-MOST_POSITIONS = 101
 FLIPPED_TIES = 2  # how many rows of an exact copy may differ, where min_agreement would allow fewer
+RELATIVE_EXACT_AGREEMENT = 0.9999
 
 
 def broken(reason: str, rows: int = 1) -> Judgement:
@@ -51,11 +54,14 @@ class DenseRun(ABC):
             )
         for chunk in chunks(len(rows)):
             rules.check(dense_outputs[chunk])
-        self.stretch = computed(np.asarray, stretches(market, rows))
-        self.backtest = ChunkedBacktest(market, rows, rules.costs)
-        self.timeline = Timeline(computed(market.times.__getitem__, rows))
-        self.dense = self._trade(dense_outputs)
-        self.levels = _distinct(self.dense.positions)
+        self.decider = decider = Decider(market, rows, rules)
+        self.backtest, self.timeline = ChunkedBacktest(market, rows, rules.costs), decider.timeline
+        positions, tolerance = checked_positions(decider, dense_outputs), rules.decision.tolerance
+        self.dense, self.levels = self.backtest.run(positions), levels_of(positions, rules)
+        self.continuous = ContinuousPositions(positions, tolerance) if tolerance else None
+        self.baskets = (
+            Baskets(decider, dense_outputs, positions, lambda: self.tie_margins) if rules.decision.ranks else None
+        )
         self.margins = Margins(self.timeline, self.dense)
 
     def judge(self, outputs: Array) -> Judgement:
@@ -91,48 +97,72 @@ class DenseRun(ABC):
 
     def pair(self, outputs: Array) -> PairedTrades:
         """For finite outputs of the right shape."""
-        candidate = self._trade(outputs)
-        levels = np.union1d(self.levels, _distinct(candidate.positions))
-        return PairedTrades(self.timeline, self.dense, candidate, levels + 0.0, self.looks)
+        positions = self.decider.positions(outputs)
+        levels = np.union1d(self.levels, levels_of(positions, self.rules))
+        return PairedTrades(
+            self.timeline, self.dense, self.backtest.run(positions), levels, self.looks, self.continuous
+        )
+
+    def paired_baskets(self, paired: PairedTrades) -> PairedBaskets | None:
+        return self.baskets.against(paired) if self.baskets and len(self.baskets.times) else None
 
     def checks(self, paired: PairedTrades, outputs: Array) -> tuple[list[Check], bool]:
-        """The checks, of which agreement is the first, and whether the outputs are so exact as to need no others."""
+        """The checks, and whether the outputs are so exact as to need no others.
+
+        The first is the basket overlap if there are baskets, and else the agreement.
+        """
         limits, errors = self.rules.gate, self._output_error.of(outputs)
         usable = check(checks.OUTPUTS, "", "count", 0, "at most", 0)
-        # Float rounding may flip a near tie. Where it flips many, the decisions rest on rounding, and are judged.
-        allowed = max(1 - limits.min_agreement, FLIPPED_TIES / len(errors))
-        by_row, share = computed(row_maxima, errors), float(paired.errors.counts.sum()) / len(errors)
-        if (most := largest(by_row)[0]) <= FLOAT_TOLERANCE and share <= allowed:
-            agreement = check(checks.AGREEMENT, "min_agreement", "share", 1 - share, "at least", max(1 - allowed, 0))
-            return [agreement, check(checks.EXACT, "", "error", most, "at most", FLOAT_TOLERANCE), usable], True
+        by_row, baskets = computed(row_maxima, errors), self.paired_baskets(paired)
+        differing = ({checks.OVERLAP: baskets.errors} if baskets else {}) | {checks.AGREEMENT: paired.errors}
+        ties = [_flipped_ties(name, found, self._exact_agreement) for name, found in differing.items()]
+        exact = check(checks.EXACT, "", "error", largest(by_row)[0], "at most", FLOAT_TOLERANCE)
+        if all(found.status == "pass" for found in (*ties, exact)):
+            return [*ties, exact, usable], True
         means = total(errors) / len(errors)
         mean, detail = float(means.max()), f"output {means.argmax()}"
         average = check(
             checks.OUTPUT_ERROR, "max_output_error", "error", mean, "at most", limits.output_error, detail=detail
         )
-        local = self._local.checks(paired.candidate.positions, paired.levels, errors, by_row)
-        overall, evidence = self._statistics(paired, average)
+        local = [
+            self._local.agreement(checks.LOCAL_AGREEMENT, *paired.decisions, paired.levels),
+            *(baskets.local_checks() if baskets else []),
+            self._local.outputs(errors, by_row),
+        ]
+        overall, evidence = self._statistics(paired, baskets, average)
         return [*overall, *local, usable, *evidence], False
 
     def evidence(self, limits: GateSettings) -> list[Check]:
         """Whether these rows are enough to show anything on average."""
         independent = len(self.rows) // self._persistence
         detail = f"the data persists for {self._persistence:,.0f} rows"
+        changes = self.continuous.changes(self.decider.stretch) if self.continuous else self.dense.changes
         return [
             check(name, key, "count", count, "at least", limit, detail=said, may_fail=False)
             for name, key, count, limit, said in (
                 (checks.ROWS, "min_rows", len(self.rows), limits.min_rows, ""),
                 (checks.STRETCHES, "min_stretches", independent, limits.stretches, detail),
-                (checks.CHANGES, "min_position_changes", self.dense.changes, limits.min_position_changes, ""),
+                (checks.CHANGES, "min_position_changes", changes, limits.min_position_changes, ""),
             )
-        ]
+        ] + (self.baskets.evidence(limits) if self.baskets else [])
+
+    @cached_property
+    def tie_margins(self) -> Array:
+        return self.decider.margins(self.dense_outputs)
 
     @abstractmethod
-    def _statistics(self, paired: PairedTrades, output_error: Check) -> tuple[list[Check], list[Check]]:
+    def _statistics(
+        self, paired: PairedTrades, baskets: PairedBaskets | None, output_error: Check
+    ) -> tuple[list[Check], list[Check]]:
         """The checks over all the rows, and those on the evidence for them."""
 
     def _details(self, paired: PairedTrades, outputs: Array) -> tuple[Details | None, list[Check]]:
         return None, []
+
+    @property
+    def _exact_agreement(self) -> float:
+        """Against a quote or another symbol's score, an error that is slight for the output's size may decide much."""
+        return max(self.rules.gate.min_agreement, RELATIVE_EXACT_AGREEMENT * self.rules.is_relative)
 
     @cached_property
     def _output_error(self) -> ServedOutputError:
@@ -140,21 +170,12 @@ class DenseRun(ABC):
 
     @cached_property
     def _local(self) -> LocalChecks:
-        dense = self.dense_outputs, self.dense.positions
-        return LocalChecks(self.market, self.rows, self.timeline, *dense, self.rules, self._persistence)
+        dense = self.dense_outputs, self.tie_margins
+        return LocalChecks(self.market, self.rows, self.timeline, *dense, self.rules.gate, self._persistence)
 
     @cached_property
     def _persistence(self) -> float:
         return persistence(self.market, self.rows, self.timeline, self.dense.positions)
-
-    def _trade(self, outputs: Array) -> Trades:
-        positions = positions_of(self.rules, outputs, self.stretch)
-        if self.rules.decision.function and (count := len(_distinct(positions))) > MOST_POSITIONS:
-            raise BadInput(
-                f"[decision] function {self.rules.decision.function} returns {count:,} different positions. "
-                f"Decisions are compared exactly, so round them to at most {MOST_POSITIONS} sizes, as orders would be"
-            )
-        return self.backtest.run(positions)
 
     def _non_finite(self, outputs: Array) -> tuple[int, str] | None:
         if all(np.isfinite(outputs[chunk]).all() for chunk in chunks(len(outputs))):
@@ -164,5 +185,8 @@ class DenseRun(ABC):
         return len(bad), f"on {len(bad):,} of {len(self.rows):,} rows, first at {first} {self.market.zone}"
 
 
-def _distinct(positions: Array) -> Positions:
-    return np.unique(computed(np.unique, positions)[:])
+def _flipped_ties(name: str, errors: Errors, agreement: float) -> Check:
+    """Float rounding may flip a near tie. Where it flips many, the decisions rest on rounding, and are judged."""
+    rows = float(errors.rows.sum())
+    least = max(min(agreement, 1 - FLIPPED_TIES / rows), 0)
+    return check(name, "min_agreement", "share", 1 - float(errors.counts.sum()) / rows, "at least", least)

@@ -7,10 +7,12 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from sparsegate.parity.data.arrays import Indices
 from sparsegate.parity.data.market import Floats, Market, Rows
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.rules import Rules
 from sparsegate.parity.trading.backtest import stretches
+from sparsegate.parity.trading.book import Book, at_whole_times, in_runs
 
 Doubles = NDArray[np.float64]
 
@@ -35,9 +37,14 @@ def check_direction(
     rows = rows[market.segment[rows] == market.segment[rows + horizon]]
     if not horizon or len(rows) < BLOCKS * HORIZONS_IN_A_BLOCK:
         return []
-    count = FIRST_SAMPLES
+    count, rule = FIRST_SAMPLES, rules.decision
     while True:
-        sample = _Sample.of(market, _runs(rows, count, RUN_ROWS if rules.decision.function else 1), dense, rules)
+        some = (
+            at_whole_times(market, rows, count, BLOCKS)
+            if rule.across
+            else in_runs(rows, count, RUN_ROWS if rule.function else 1)
+        )
+        sample = _Sample.of(market, some, dense, rules, rows if rule.ranks else None)
         # By ranks, or a violent open would be nearly all of the evidence and of its error.
         gain = _t_statistic(_ranks(sample.lean), _ranks(sample.moves(horizon)))
         if gain > PLAIN or count >= min(most_samples, len(rows)):
@@ -67,19 +74,24 @@ class _Sample:
     market: Market
     rows: Rows
     lean: Doubles
+    peers: Rows | None  # a ranking bets on a symbol's move against that of these rows at the same time
 
     @classmethod
-    def of(cls, market: Market, rows: Rows, dense: Callable[[Rows], Floats], rules: Rules) -> Self:
-        lean = rules.lean(np.nan_to_num(dense(rows), posinf=0, neginf=0), stretches(market, rows)[:])
+    def of(cls, market: Market, rows: Rows, dense: Callable[[Rows], Floats], rules: Rules, peers: Rows | None) -> Self:
+        lean = rules.lean(
+            np.nan_to_num(dense(rows), posinf=0, neginf=0), stretches(market, rows)[:], Book(market, rows)
+        )
         order = np.argsort(market.times[rows], kind="stable")
-        return cls(market, rows[order], _clipped(lean[order]))
+        return cls(market, rows[order], _clipped(lean[order]), peers)
 
     def moves(self, horizon: int) -> Doubles:
         """The mid's, each in its symbol's usual size."""
-        market, now, later = self.market, self.rows, self.rows + horizon
-        move = market.bid[later] + market.ask[later] - market.bid[now] - market.ask[now]
-        _, symbol, count = np.unique(market.symbol[now], return_inverse=True, return_counts=True)
-        return _clipped(move / np.maximum(np.bincount(symbol, abs(move)) / count, 1e-300)[symbol])
+        market, now = self.market, self.rows if self.peers is None else self.peers
+        move = market.bid[now + horizon] + market.ask[now + horizon] - market.bid[now] - market.ask[now]
+        move = _clipped(move / np.maximum(_group_means(abs(move), market.symbol[now]), 1e-300))
+        if self.peers is None:
+            return move
+        return (move - _group_means(move, market.times[now]))[now.searchsorted(self.rows)]
 
     def follows_labels(self, horizon: int) -> bool:
         """Whether it leans to long on the labels that come before a rise, whatever numbers they are given."""
@@ -113,13 +125,13 @@ def _suspect(rules: Rules) -> tuple[str, str]:
         return "positions", f"Its classes seem to be in another order: in reverse, they are [{reverse}]"
     if rules.decision.function:
         return "function", "The function's positions seem to have the wrong sign"
-    return "entry", "Its score seems to be high before a fall: negate it in forward, or check score_output"
+    key = "top" if rules.decision.top else "entry"
+    return key, "Its score seems to be high before a fall: negate it in forward, or check score_output"
 
 
-def _runs(rows: Rows, count: int, length: int) -> Rows:
-    """About `count` of the rows, in evenly spaced runs."""
-    starts = np.linspace(0, len(rows) - length, count // length).astype(np.int64)
-    return rows.take(np.unique(starts[:, None] + np.arange(length)))
+def _group_means(values: Doubles, groups: Indices) -> Doubles:
+    _, group, count = np.unique(groups, return_inverse=True, return_counts=True)
+    return np.asarray((np.bincount(group, values) / count)[group])
 
 
 def _ranks(values: Doubles) -> Doubles:

@@ -7,6 +7,7 @@ from sparsegate.parity.data.arrays import Array, total
 from sparsegate.parity.data.market import StoredMarket
 from sparsegate.parity.gate import breakdown
 from sparsegate.parity.gate.accuracy import Scorer
+from sparsegate.parity.gate.baskets import PairedBaskets
 from sparsegate.parity.gate.checks import DECISION, SHARPE, check
 from sparsegate.parity.gate.dense_run import DenseRun
 from sparsegate.parity.gate.paired import PairedTrades
@@ -39,7 +40,9 @@ class Judge(DenseRun):
         super().__init__(market, rows, dense_outputs, rules)
         self.looks, self.trials, self.unseen = looks, trials, unseen
 
-    def _statistics(self, paired: PairedTrades, output_error: Check) -> tuple[list[Check], list[Check]]:
+    def _statistics(
+        self, paired: PairedTrades, baskets: PairedBaskets | None, output_error: Check
+    ) -> tuple[list[Check], list[Check]]:
         limits = self.rules.gate
         evidence = self.evidence(limits)
         # A point estimate from too little data shows nothing, either way.
@@ -48,10 +51,11 @@ class Judge(DenseRun):
         limit, key = limits.min_decision_match, "min_decision_match"
         decision = check(DECISION, key, "share", matched, "at least", limit, detail=detail, may_fail=enough)
         stretch = paired.worst_stretch(limits, self.market.zone, may_fail=enough)
-        return [*paired.totals(limits, self.margins), stretch, decision, output_error], evidence
+        overlap = [baskets.overlap(limits, enough), baskets.worst_stretch(limits, enough)] if baskets else []
+        return [*overlap, *paired.totals(limits, self.margins), stretch, decision, output_error], evidence
 
     def _details(self, paired: PairedTrades, outputs: Array) -> tuple[Details, list[Check]]:
-        dense = self._performance(self.dense, self.dense_outputs)
+        dense, baskets = self._performance(self.dense, self.dense_outputs), self.paired_baskets(paired)
         details = Details(
             dense=dense,
             candidate=self._performance(paired.candidate, outputs),
@@ -67,6 +71,8 @@ class Judge(DenseRun):
             symbols=breakdown.by_symbol(paired, self.market, self.rows),
             series=breakdown.series(paired),
             confidence=self._confidence.against(paired.wrong),
+            baskets=baskets.summary(outputs) if baskets else None,
+            position_errors=self.continuous.errors(paired.candidate.positions) if self.continuous else None,
         )
         return details, self._sharpe_checks(details.candidate.deflated_sharpe)
 
@@ -105,4 +111,4 @@ class Judge(DenseRun):
 
     @cached_property
     def _confidence(self) -> breakdown.ConfidenceGroups:
-        return breakdown.ConfidenceGroups(self.dense_outputs, self.rules)
+        return breakdown.ConfidenceGroups(self.dense_outputs, self.tie_margins, self.rules)

@@ -29,10 +29,10 @@ from sparsegate.parity.data.arrays import (
 from sparsegate.parity.data.market import StoredMarket
 from sparsegate.parity.data.timeline import DAY, Timeline, local_seconds
 from sparsegate.parity.gate.bounds import Values
-from sparsegate.parity.gate.checks import LOCAL_AGREEMENT, LOCAL_OUTPUTS, check
+from sparsegate.parity.gate.checks import LOCAL_OUTPUTS, check
 from sparsegate.parity.gate.orders import SHORTEST, Order, by_clock, by_distance
 from sparsegate.parity.gate.results import Check, TimeOfDay
-from sparsegate.parity.rules import Rules
+from sparsegate.parity.limits import GateSettings
 
 FALSE_ALARMS = 0.01  # for the whole search, if every group lay exactly at the limit
 # Noise that just meets a 95% limit flips about a third of the decisions on the tenth of rows nearest to a tie.
@@ -49,7 +49,7 @@ COUNTED_RUN = 1 << 17  # rows. A longer run of errors excuses no more than one o
 class LocalChecks:
     """For any candidate on these rows, which need not be consecutive.
 
-    `positions` are the dense model's, and `persistence` is the rows in one independent stretch.
+    `margins` are the dense model's distances from a tie, and `persistence` is the rows in one independent stretch.
     """
 
     def __init__(
@@ -58,11 +58,11 @@ class LocalChecks:
         rows: Array,
         timeline: Timeline,
         dense_outputs: Array,
-        positions: Array,
-        rules: Rules,
+        margins: Array,
+        limits: GateSettings,
         persistence: float,
     ) -> None:
-        self.market, self.rows, self.positions, self.limits = market, rows, positions, rules.gate
+        self.market, self.rows, self.limits = market, rows, limits
         self._longest_run = round(LONGEST_RUN * persistence)
         times = taken(market.times, rows)
         self._second = computed(lambda part: (local_seconds(part, market.zone) % DAY).astype(np.int32), times)
@@ -70,13 +70,8 @@ class LocalChecks:
             *by_clock(market, rows, timeline, self._second),
             *by_distance(taken(market.features, rows), dense_outputs),
         ]
-        margin = computed(rules.margin, dense_outputs)
-        near = np.quantile(thinned(margin, SAMPLED_ROWS), NEAR_TIES)
-        self._near_tie = computed(lambda part: part < near, margin)
-
-    def checks(self, positions: Array, levels: Values, output_errors: Array, largest_errors: Array) -> list[Check]:
-        """For a candidate's positions among `levels`, the errors that `OutputError` gives, and each row's largest."""
-        return [self._agreement(positions, levels), self._outputs(output_errors, largest_errors)]
+        near = np.quantile(thinned(margins, SAMPLED_ROWS), NEAR_TIES)
+        self.near_tie = computed(lambda part: part < near, margins)
 
     def by_time_of_day(self, wrong: Array) -> TimeOfDay:
         rows, errors = np.zeros((2, DAY // TIME_OF_DAY_SECONDS), np.int64)
@@ -88,9 +83,10 @@ class LocalChecks:
         minute = used * (TIME_OF_DAY_SECONDS // 60)
         return TimeOfDay(minute=minute.tolist(), rows=rows[used].tolist(), wrong=errors[used].tolist())
 
-    def _agreement(self, positions: Array, levels: Values) -> Check:
-        allowed, judged = 1 - self.limits.local_agreement, len(positions)
-        kinds = computed(lambda dense, own: _kinds(dense, own, levels), self.positions, positions)
+    def agreement(self, name: str, dense: Array, candidate: Array, levels: Values) -> Check:
+        """For both models' decisions, which are among `levels`."""
+        allowed, judged = 1 - self.limits.local_agreement, len(dense)
+        kinds = computed(lambda first, second: _kinds(first, second, levels), dense, candidate)
         in_time = computed(lambda part: part.clip(max=min(self._longest_run, COUNTED_RUN)), _run_lengths(kinds))
         searches, overall = len(self._orders) * max(log2(judged / SHORTEST), 1), total(Derived(np.sign, kinds)) / judged
         # How far beyond chance, the share that is wrong, the share expected, the evidence allowed, and the rows.
@@ -99,7 +95,7 @@ class LocalChecks:
             own_kinds, lengths = order.ordered(kinds), order.ordered(in_time)
             if order is not self._orders[0]:  # symbols or days that repeat each other repeat their accidents too
                 lengths = Derived(np.maximum, lengths, _run_lengths(own_kinds))
-            summed = Derived(np.sign, own_kinds), order.ordered(self._near_tie), lengths
+            summed = Derived(np.sign, own_kinds), order.ordered(self.near_tie), lengths
             errors, ties, runs = (cumulative(values, np.int64) for values in summed)
             dispersion = _Dispersion(errors)
             for starts, stops, tried in order.windows(judged):
@@ -111,15 +107,16 @@ class LocalChecks:
                 expected = np.maximum(allowed, TIES_FLIPPED * (ties[stops] - ties[starts]) / rows)
                 burst = np.maximum((runs[stops] - runs[starts]) / count, dispersion.at(rows))
                 by_chance = np.log(searches * np.minimum(judged / rows, tried) / FALSE_ALARMS) * burst / rows
-                excess = _divergence(np.maximum(count / rows, expected), expected) / by_chance
+                excess = divergence(np.maximum(count / rows, expected), expected) / by_chance
                 if excess[at := excess.argmax()] > worst[0]:
                     where = slice(starts[at], stops[at])
                     worst = excess[at], count[at] / rows[at], expected[at], by_chance[at], order, where
         _, share, usual, evidence, order, where = worst
         limit, detail = 1 - most_by_chance(usual, evidence), self._describe(order, where)[0]
-        return check(LOCAL_AGREEMENT, "min_local_agreement", "share", 1 - share, "at least", limit, detail=detail)
+        return check(name, "min_local_agreement", "share", 1 - share, "at least", limit, detail=detail)
 
-    def _outputs(self, errors: Array, by_row: Array) -> Check:
+    def outputs(self, errors: Array, by_row: Array) -> Check:
+        """For the errors that `ServedOutputError` gives, and each row's largest."""
         most, row = largest(by_row)
         # The error as a multiple of what that many rows are allowed, the error, and the rows.
         worst = most / allowance(1), most, self._orders[0], slice(row, row + 1)
@@ -174,12 +171,12 @@ def most_by_chance(expected: float, evidence: float) -> float:
     """The highest share of errors that is within `evidence` of the share expected, by Chernoff's bound."""
     if not evidence or not expected:
         return expected
-    if _divergence(1.0, expected) <= evidence:
+    if divergence(1.0, expected) <= evidence:
         return 1.0
-    return float(optimize.brentq(lambda share: _divergence(share, expected) - evidence, expected, 1.0))
+    return float(optimize.brentq(lambda share: divergence(share, expected) - evidence, expected, 1.0))
 
 
-def _divergence(share: Any, expected: Any) -> Any:
+def divergence(share: Any, expected: Any) -> Any:
     """Kullback and Leibler's, for one row."""
     return special.rel_entr(share, expected) + special.rel_entr(1 - share, 1 - expected)
 

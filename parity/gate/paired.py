@@ -8,6 +8,7 @@ from sparsegate.parity.data.timeline import Timeline, between
 from sparsegate.parity.gate import checks
 from sparsegate.parity.gate.bounds import Errors, Interval, Values, percentiles, resample, standard_error
 from sparsegate.parity.gate.checks import check
+from sparsegate.parity.gate.continuous import ContinuousPositions
 from sparsegate.parity.gate.results import Check, figure
 from sparsegate.parity.limits import BLOCKS, GateSettings
 from sparsegate.parity.trading.backtest import Trades
@@ -63,14 +64,28 @@ def _clipped(pnl: Array) -> Array:
 class PairedTrades:
     """Both models' trades on the same rows, reduced to sums over blocks."""
 
-    def __init__(self, timeline: Timeline, dense: Trades, candidate: Trades, levels: Positions, look: int) -> None:
-        self.timeline, self.dense, self.candidate, self.levels = timeline, dense, candidate, levels
-        self.edges = timeline.edges(BLOCKS)
-        self.wrong = computed(np.not_equal, dense.positions, candidate.positions)
-        first, second = timeline.ordered(dense.positions), timeline.ordered(candidate.positions)
-        self.confusions = _confusions(first, second, self.edges, levels)
+    def __init__(
+        self,
+        timeline: Timeline,
+        dense: Trades,
+        candidate: Trades,
+        levels: Positions,
+        look: int,
+        continuous: ContinuousPositions | None = None,
+    ) -> None:
+        """`levels` are the positions that either takes, unless those are `continuous`."""
+        self.timeline, self.dense, self.candidate, self.continuous = timeline, dense, candidate, continuous
+        self.decisions = dense.positions, candidate.positions
+        if continuous:
+            self.decisions = continuous.decisions, continuous.decisions_of(candidate.positions)
+            levels = np.union1d(*(computed(np.unique, own)[:] for own in self.decisions))
+        self.levels, self.edges = levels + 0.0, timeline.edges(BLOCKS)
+        self.wrong = computed(np.not_equal, *self.decisions)
+        first, second = map(timeline.ordered, self.decisions)
+        self.confusions = _confusions(first, second, self.edges, self.levels)
         self.errors = self._errors(self.wrong, look)
-        self.reversals = self._errors(computed(lambda a, b: a * b < 0, dense.positions, candidate.positions), look)
+        opposed = computed(lambda a, b, wrong: wrong & (a * b < 0), dense.positions, candidate.positions, self.wrong)
+        self.reversals = self._errors(opposed, look)
 
     def blocks(self, values: Array) -> Values:
         return self.timeline.sums(values, self.edges)
@@ -84,7 +99,7 @@ class PairedTrades:
     def totals(self, limits: GateSettings, margins: Margins) -> list[Check]:
         """The checks that have bounds. Agreement is the first."""
         rate = self.errors.rate()
-        agreement = Interval(1 - rate.estimate, 1 - rate.high, 1 - rate.low, rate.widened)
+        agreement = rate.complement()
         gross, _ = self.delta(self.dense.gross, self.candidate.gross)
         net, _ = self.delta(self.dense.net, self.candidate.net)
         gross_margin, net_margin = margins.under(limits)
@@ -104,9 +119,9 @@ class PairedTrades:
     def worst_stretch(self, limits: GateSettings, zone: str, may_fail: bool) -> Check:
         """Windows run over all symbols in time, and over each symbol's own rows, where the others cannot dilute it."""
         width, times = max(round(limits.stretch_share * len(self.wrong)), 1), self.timeline.times
-        most, start = _densest(self.timeline.ordered(self.wrong), width)
+        most, start = densest(self.timeline.ordered(self.wrong), width)
         where = f"{between(int(times[start]), int(times[start + width - 1]), zone)} {zone}"
-        if self.timeline.interleaved and (alone := _densest(self.wrong, width)[0]) > most:
+        if self.timeline.interleaved and (alone := densest(self.wrong, width)[0]) > most:
             most, where = alone, "taking the symbols one at a time"
         limit, key = limits.min_stretch_agreement, "min_stretch_agreement"
         return check(checks.STRETCH, key, "share", 1 - most / width, "at least", limit, detail=where, may_fail=may_fail)
@@ -119,13 +134,17 @@ class PairedTrades:
             return 1.0, len(self.wrong), f"no decision is taken {limits.decision_rows} times"
         matched = confusion.diagonal()[common] / taken[common]
         worst = common[matched.argmin()]
-        detail = f"position {self.levels[worst]:g}, on {figure(taken[worst], 'count')} rows"
+        which = "positions near" if self.continuous else "position"
+        detail = f"{which} {self.levels[worst]:g}, on {figure(taken[worst], 'count')} rows"
         return float(matched.min()), int(taken[worst]), detail
 
     def _errors(self, wrong: Array, look: int) -> Errors:
         return Errors.of(wrong, self.blocks(wrong), np.diff(self.edges).astype(np.float64), look)
 
     def _kappa(self, rate: Interval) -> Interval:
+        if self.continuous:
+            found = rate.complement(max(self.continuous.chance_of_differing(self.candidate.positions), 1e-9))
+            return found._replace(low=max(found.low, min(found.estimate, -1.0)))
         first, second = self.confusions.sum(2), self.confusions.sum(1)
         estimate, at_most_errors = kappa(np.array([rate.estimate, rate.high]), first.sum(0), second.sum(0)).tolist()
         resampled = kappa(resample(self.errors.counts) / resample(self.errors.rows), resample(first), resample(second))
@@ -133,7 +152,7 @@ class PairedTrades:
         return found._replace(low=max(min(found.low, at_most_errors), -1.0)) if found.widened else found
 
 
-def _densest(wrong: Array, width: int) -> tuple[int, int]:
+def densest(wrong: Array, width: int) -> tuple[int, int]:
     """The most errors in any window, and where that window starts."""
     before, most, where = cumulative(wrong, np.int64), -1, 0
     for starts in chunks(len(before) - width):

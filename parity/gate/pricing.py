@@ -28,7 +28,9 @@ class Pricing:
 
     def _priced(self, name: str, decisions: Array, server: Server, claims: bool) -> LatencyPnl:
         judge, edge = self.judge, ""
-        trades = judge.backtest.run(in_force(decisions, self.times, judge.stretch, server, judge.rules.costs.wire_us))
+        trades = judge.backtest.run(
+            in_force(decisions, self.times, judge.decider.stretch, server, judge.rules.costs.wire_us)
+        )
         gross = float(total(trades.gross))
         if claims:
             blocks = judge.timeline.sums(trades.net, judge.timeline.edges(BLOCKS))

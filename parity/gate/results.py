@@ -132,6 +132,28 @@ class Confidence(Stored):
     disagreement: list[float]
 
 
+class BasketMatch(Stored):
+    """How a ranking rule's baskets compare, over the times at which the dense model has one."""
+
+    baskets: int
+    size: float  # symbols, on average
+    overlap: float
+    least_overlap: float
+    differing: float  # the share of the baskets that differ at all
+    rank_correlation: float | None  # Spearman's, of one time's scores, on average
+    least_rank_correlation: float | None
+
+
+class PositionErrors(Stored):
+    """How far continuous positions lie from the dense model's."""
+
+    tolerance: float
+    usual: float  # the mean size of the dense model's position, where it has one
+    mean: float
+    most: float
+    band: float  # the width of the bands that stand for decisions
+
+
 class Details(Stored):
     dense: Performance
     candidate: Performance
@@ -145,6 +167,8 @@ class Details(Stored):
     symbols: list[Period]
     series: Series
     confidence: Confidence
+    baskets: BasketMatch | None = None
+    position_errors: PositionErrors | None = None
 
 
 class Judgement(Stored):

@@ -2,19 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from sparsegate.parity.data.market import Floats, Samples
+from sparsegate.parity.data.arrays import chunks
+from sparsegate.parity.data.market import Floats, Rows, Samples
 from sparsegate.parity.gate.envelope import Envelope
 from sparsegate.parity.gate.local import allowance
 from sparsegate.parity.gate.output_error import ServedOutputError
 from sparsegate.parity.gate.paths import CHUNK_ROWS, Model, run_batched
 from sparsegate.parity.records import Status, StressRecord
 from sparsegate.parity.rules import Rules
+from sparsegate.parity.trading.backtest import stretches
+from sparsegate.parity.trading.book import Book, at_whole_times, in_runs
+from sparsegate.parity.trading.decisions import Positions
 
 MOVES = ALL_SCALED, SOME_SCALED, SOME_SHIFTED, ONE_SHIFTED = (
     "all features scaled",
@@ -28,6 +32,7 @@ WIDENINGS = (1.1, 1.25, 1.5, 2, 3, 4, 6, 8)  # of the real rows' envelope
 COVERED, FAR_BEYOND = 0.999, 2
 SAMPLES, WINDOW_SAMPLES = 512, 96  # for each move
 OUTSIDE_SAMPLES = 32
+BOOK_RUNS = 8  # a rule that reads the book needs consecutive rows
 CHANCE = 1e-4  # that one case refuses an engine which is just at its limit
 
 
@@ -88,13 +93,13 @@ class Stress:
         """An engine with no dense tier is refused only for rows within `proven`, and reported beyond it."""
         market, limits = case.samples.market, self.rules.gate
         inside = proven.window_reach(market.features, case.samples.rows, case.samples.window) <= 1
-        (wrong, errors), reason = self._compare(case, outputs), ""
+        (wrong, decides, errors), reason = self._compare(case, outputs), ""
         for where, rows in [("within", inside), *[("beyond", ~inside)] * hands_over]:
-            missed, count = int(wrong[rows].sum()), int(rows.sum())
+            missed, decisions, count = int(wrong[rows].sum()), int(decides[rows].sum()), int(rows.sum())
             these = f"On {target}, with {case.name}, the {count:,} rows {where} the range"
-            if missed and special.bdtrc(missed - 1, count, 1 - limits.min_stretch_agreement) < CHANCE:
+            if missed and special.bdtrc(missed - 1, decisions, 1 - limits.min_stretch_agreement) < CHANCE:
                 reason = (
-                    f"{these} match {1 - missed / count:.1%} of the dense model's decisions, and "
+                    f"{these} match {1 - missed / decisions:.1%} of the dense model's decisions, and "
                     f"min_stretch_agreement is {limits.min_stretch_agreement:.0%}."
                 )
             elif count and (mean := errors[rows].mean(0)).max() > (most := limits.output_error * allowance(count)):
@@ -104,7 +109,8 @@ class Stress:
                 )
         handed_over = float(1 - inside.mean()) * hands_over
         status: Status = "fail" if reason else "pass"
-        return StressRecord(target, case.name, len(wrong), float(1 - wrong.mean()), handed_over, status, reason)
+        agreement = float(1 - wrong.sum() / max(decides.sum(), 1))
+        return StressRecord(target, case.name, len(wrong), agreement, handed_over, status, reason)
 
     def _at_edge(self, factor: float) -> list[Case]:
         random, edge = np.random.default_rng([0, round(100 * factor)]), self.envelope.widened(factor)
@@ -113,16 +119,48 @@ class Stress:
     def _passes(self, model: Model, case: Case) -> bool:
         if not len(case.samples):
             return False
-        wrong, errors = self._compare(case, run_batched(model, case.samples, min(CHUNK_ROWS, len(case.samples))))
+        wrong, decides, errors = self._compare(
+            case, run_batched(model, case.samples, min(CHUNK_ROWS, len(case.samples)))
+        )
         limits = self.rules.gate
-        return bool(1 - wrong.mean() >= limits.min_agreement and errors.mean(0).max() <= limits.output_error)
+        spared = int(self.rules.decision.ranks)  # so few samples reach a basket that one swap may be over the limit
+        agrees = wrong.sum() <= spared or 1 - wrong.sum() / decides.sum() >= limits.min_agreement
+        return bool(agrees and errors.mean(0).max() <= limits.output_error)
 
-    def _compare(self, case: Case, outputs: Floats) -> tuple[NDArray[np.bool_], Floats]:
-        """Which decisions differ, and the error of each output."""
+    def _compare(self, case: Case, outputs: Floats) -> tuple[NDArray[np.bool_], NDArray[np.bool_], Floats]:
+        """Which decisions differ, which count (under a ranking, those in a basket), and the error of each output."""
         unusable = np.asarray(~np.isfinite(outputs).all(1))
         usable = np.where(unusable[:, None], case.dense_outputs, outputs)
-        wrong = unusable | (self.rules.decide(usable) != self.rules.decide(case.dense_outputs))
-        return wrong, self._errors(case, outputs)
+        rule, dense = self.rules.decision, self._decide(case, case.dense_outputs)
+        decides = unusable | rule.differ(dense, 0) | (not rule.ranks)
+        wrong = unusable | (decides & rule.differ(self._decide(case, usable), dense))
+        return wrong, decides, self._errors(case, outputs)
+
+    def _decide(self, case: Case, outputs: Floats) -> Positions:
+        """A made-up sample keeps the quotes of the row that it was made from, or takes a place in a real ranking."""
+        market, rows = self.real.market, case.samples.rows
+        if self.rules.decision.ranks:
+            rows = at_whole_times(market, self.real.rows, len(outputs))
+            return np.concatenate([self._ranked(outputs[part], rows) for part in chunks(len(outputs), len(rows))])
+        if not self.rules.reads_book:
+            return self.rules.decide(outputs)
+        real, places = (
+            (rows, slice(None)) if case.samples.market is market else (self._runs, case.samples.market.segment[rows])
+        )
+        return self.rules.decide(outputs, stretches(market, real)[places], Book(market, real[places]))
+
+    def _ranked(self, outputs: Floats, rows: Rows) -> Positions:
+        """In the places of the first of `rows` in time. The symbols that are left over have usual outputs."""
+        market, usual = self.real.market, self._usual_outputs[np.isfinite(self._usual_outputs).all(1)]
+        dealt = np.resize(usual, (len(rows), usual.shape[1]))
+        places = np.argsort(market.times[rows], kind="stable")[: len(outputs)]
+        dealt[places] = outputs
+        return self.rules.decide(dealt, stretches(market, rows)[:], Book(market, rows))[places]
+
+    @cached_property
+    def _runs(self) -> Rows:
+        count = SAMPLES if self.real.window == 1 else WINDOW_SAMPLES
+        return in_runs(self.real.rows, count, count // BOOK_RUNS)
 
     def _errors(self, case: Case, outputs: Floats) -> Floats:
         # Among usual outputs, so that one that saturates out here keeps its scale.
@@ -134,7 +172,10 @@ class Stress:
         """Windows as (sample, row, feature), and the direction in which each is to move."""
         real, width = self.real, len(self.envelope.center)
         count = SAMPLES if real.window == 1 else WINDOW_SAMPLES
-        windows = real.market.features[random.choice(real.rows, (count, 1)) + np.arange(1 - real.window, 1)]
+        rows = (
+            self._runs if self.rules.reads_book and not self.rules.decision.ranks else random.choice(real.rows, count)
+        )
+        count, windows = len(rows), real.market.features[rows[:, None] + np.arange(1 - real.window, 1)]
         ranks = random.random((count, 1, width)).argsort(-1)
         moved = {ALL_SCALED: width, ONE_SHIFTED: 1}.get(move, random.integers(1, max(width, 2), (count, 1, 1)))
         if move in (ALL_SCALED, SOME_SCALED):

@@ -4,9 +4,10 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from itertools import chain
 
 from sparsegate.parity.proof import rates
-from sparsegate.parity.proof.broken_engines import gate_broken_engines
+from sparsegate.parity.proof.broken_engines import gate_broken_engines, gate_other_strategies
 from sparsegate.parity.report.render import Table, as_markdown
 from sparsegate.parity.verdict import worst_checks
 
@@ -16,7 +17,7 @@ ROWS = (3000, 30_000)
 
 def broken() -> Table:
     rows = []
-    for name, verdict in gate_broken_engines():
+    for name, verdict in chain(gate_broken_engines(), gate_other_strategies()):
         failed = [check.name for check, _ in worst_checks(verdict.paths) if check.status == "fail"]
         agreement = f"{verdict.worst.judgement.agreement:.2%}" if verdict.worst else ""
         rows.append([name, agreement, verdict.status, ", ".join(failed)])

@@ -1,7 +1,7 @@
 """Engines with known faults, each taken through the same paths and verdict as a real one."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from sparsegate.parity.gate.judge import Judge
 from sparsegate.parity.gate.paths import Model, run_batched
 from sparsegate.parity.limits import BLOCKS
 from sparsegate.parity.proof import world
+from sparsegate.parity.proof.strategies import strategies
 from sparsegate.parity.proof.world import RULES, SCORE_RULES, logits, one_hot, overruled
 from sparsegate.parity.rules import CostSettings, Rules
 from sparsegate.parity.verdict import PathResult, Verdict, conclude
@@ -98,16 +99,29 @@ def _with_a_thin_symbol(market: Market) -> Market:
 def gate_broken_engines(rows: int = 30_000, seed: int = 0) -> Iterator[tuple[str, Verdict]]:
     rng = np.random.default_rng(seed)
     market, weights = _with_a_thin_symbol(world.draw_market(rows, rng, days=3)), world.train(rng)
-    dense, every_row = logits(market.features, weights), np.arange(rows)
-    # A fault must know which row it is on, so its one feature is the row's number.
-    samples = Samples(replace(market, features=every_row[:, None].astype(np.float32)), every_row, 1, (1,))
+    dense = logits(market.features, weights)
     for rules, faults in (
         (RULES, _faults(market, weights, rng)),
         (SCORE_RULES, _unread_faults(dense)),
         _thin_edge(market, dense),
     ):
-        judge = Judge(market, every_row, dense, rules)
-        for name, fault in faults.items():
-            judged = {size: judge.judge(run_batched(_engine(fault), samples, size)) for size in BATCH_SIZES}
-            paths = [PathResult(target="test", path=f"batch {size}", judgement=judged[size]) for size in BATCH_SIZES]
-            yield name, conclude(paths, rules)
+        yield from _gated(market, dense, rules, faults, BATCH_SIZES)
+
+
+def gate_other_strategies(rows: int = 30_000, seed: int = 0) -> Iterator[tuple[str, Verdict]]:
+    for own in strategies(rows, np.random.default_rng(seed)):
+        faults: dict[str, Fault] = {name: outputs.__getitem__ for name, outputs in own.engines.items()}
+        yield from _gated(own.market, own.dense, own.rules, faults, [max(BATCH_SIZES)])
+
+
+def _gated(
+    market: Market, dense: Floats, rules: Rules, faults: dict[str, Fault], sizes: Sequence[int]
+) -> Iterator[tuple[str, Verdict]]:
+    every_row = np.arange(len(market))
+    # A fault must know which row it is on, so its one feature is the row's number.
+    samples = Samples(replace(market, features=every_row[:, None].astype(np.float32)), every_row, 1, (1,))
+    judge = Judge(market, every_row, dense, rules)
+    for name, fault in faults.items():
+        judged = {size: judge.judge(run_batched(_engine(fault), samples, size)) for size in sizes}
+        paths = [PathResult(target="test", path=f"batch {size}", judgement=judged[size]) for size in sizes]
+        yield name, conclude(paths, rules)

@@ -1,5 +1,7 @@
 """A market and a model that are cheap enough to draw afresh for each of thousands of runs."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy.signal import lfilter
@@ -37,6 +39,14 @@ def draw_market(
     names = tuple(f"S{number}" for number in range(symbols))
     quotes = times, bid, bid + TICK
     return Market("a simulation", *quotes, features, ("a", "b", "c"), segment, segment // days, names, simulated=True)
+
+
+def draw_bars(symbols: int, days: int, rng: np.random.Generator) -> Market:
+    """One row a day for each symbol, of which one in fifty is missing."""
+    market = draw_market(symbols * days, rng, symbols=symbols)
+    market = replace(market, times=np.tile(OPEN + DAY * np.arange(days), symbols) * 10**9)
+    market = market.load(np.flatnonzero(rng.random(len(market)) > 0.02))
+    return replace(market, segment=market.symbol)
 
 
 def _autocorrelated(rows: int, columns: int, rng: np.random.Generator, persistence: float) -> Floats:

@@ -1,7 +1,7 @@
 """What a verdict covers beyond the gate rows' averages: as tables, and in a line each for a small screen."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from sparsegate.parity.data.timeline import between, clock
@@ -18,12 +18,17 @@ EARLIER_LINES = 3
 def tables(verdict: Verdict) -> list[Table]:
     audits = path_results("Audits", verdict.audits, "These rows cannot earn a pass, but a failure on them blocks one.")
     folds = path_results("Walk-forward", verdict.walk_forward, "A fold blocks a pass only if it fails.")
-    return [table for table in (audits, folds, stress(verdict), tiers(verdict), time_of_day(verdict)) if table]
+    return [
+        table
+        for table in (positions(verdict), audits, folds, stress(verdict), tiers(verdict), time_of_day(verdict))
+        if table
+    ]
 
 
 def summary(verdict: Verdict) -> list[tuple[str, str]]:
     """A label and a line for each of the tables."""
     lines = [
+        (positions(verdict).title, "; ".join(f"{name.lower()} {value}" for name, value in _position_facts(verdict))),
         ("Audits", _each_at_its_worst(verdict.audits)),
         ("Folds", _each_at_its_worst(verdict.walk_forward)),
         ("Stress", _stress_line(verdict)),
@@ -32,6 +37,26 @@ def summary(verdict: Verdict) -> list[tuple[str, str]]:
         ("Earlier", _earlier_line(verdict)),
     ]
     return [(label, f"{line}.") for label, line in lines if line]
+
+
+def positions(verdict: Verdict) -> Table:
+    """What agreement by row does not show of baskets and of continuous positions."""
+    name = "Baskets" if verdict.details and verdict.details.baskets else "Sizes"
+    return Table(name, [], [list(fact) for fact in _position_facts(verdict)], (0, 1))
+
+
+def _position_facts(verdict: Verdict) -> Iterator[tuple[str, str]]:
+    if not (details := verdict.details):
+        return
+    if baskets := details.baskets:
+        yield "Overlap", f"{baskets.overlap:.2%}, at worst {baskets.least_overlap:.0%}"
+        yield "Differing", f"{baskets.differing:.1%} of {baskets.baskets:,} baskets of {baskets.size:.3g} symbols"
+        if baskets.rank_correlation is not None:
+            yield "Rank correlation", f"{baskets.rank_correlation:.4f}, at worst {baskets.least_rank_correlation:.4f}"
+    if errors := details.position_errors:
+        yield "Difference", f"{errors.mean:.3g} on average, at most {errors.most:.3g}"
+        yield "Tolerance", f"{errors.tolerance:g}, on a usual position of {errors.usual:.3g}"
+        yield "Decisions", f"counted in bands of {errors.band:g}"
 
 
 def stress(verdict: Verdict) -> Table:

@@ -1,9 +1,6 @@
 """From a model's outputs to positions: `[decision]` in the config."""
 
-from collections.abc import Callable
-from itertools import pairwise
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +9,7 @@ from pydantic import Field, model_validator
 from sparsegate.parity.data.market import Floats
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.section import Section
-from sparsegate.parity.user_code import describe_failure
+from sparsegate.parity.trading.book import CrossSections
 
 Positions = NDArray[np.float64]
 Probability = Annotated[float, Field(ge=0, lt=1)]
@@ -26,6 +23,22 @@ class DecisionSettings(Section):
     exit: float | None = None
     score_output: int | None = Field(default=None, ge=0)
     function: str | None = None
+    tolerance: float | None = Field(default=None, gt=0)
+    top: int | None = Field(default=None, ge=1)
+    bottom: int | None = Field(default=None, ge=1)
+    across: Literal["symbols"] | None = None
+
+    @property
+    def ranks(self) -> bool:
+        """Whether a position depends on the other symbols' outputs at the same time."""
+        return self.top is not None or self.across is not None
+
+    @property
+    def reads_score(self) -> bool:
+        return self.entry is not None or self.top is not None
+
+    def differ(self, first: Positions, second: Positions | float) -> NDArray[np.bool_]:
+        return np.asarray(abs(first - second) > self.tolerance if self.tolerance else first != second)
 
     @property
     def leave(self) -> float:
@@ -34,10 +47,16 @@ class DecisionSettings(Section):
 
     @model_validator(mode="after")
     def _one_whole_rule(self) -> Self:
-        if [self.positions, self.entry, self.function].count(None) != 2:
-            raise ValueError("set exactly one of positions (for classes), entry (for a score) and function")
-        if self.entry is None and (self.exit is not None or self.score_output is not None):
-            raise ValueError("exit and score_output belong to a score, so they need entry")
+        if [self.positions, self.entry, self.top, self.function].count(None) != 3:
+            raise ValueError(
+                "set exactly one of positions (for classes), entry (for a score), top (for a ranking) and function"
+            )
+        if self.entry is None and (self.exit is not None or (self.score_output is not None and not self.ranks)):
+            raise ValueError("exit and score_output belong to a score, so they need entry. A ranking has no exit")
+        if self.bottom and not self.top:
+            raise ValueError("bottom needs top")
+        if not self.function and (self.tolerance or self.across):
+            raise ValueError("tolerance and across belong to your own rule, so they need function")
         if self.entry is not None and self.exit is not None and abs(self.exit) > self.entry:
             raise ValueError(f"exit = {self.exit} must lie between -entry and entry, which is {self.entry}")
         if self.min_confidence is None:
@@ -98,22 +117,7 @@ def by_thresholds(score: Floats, entry: float, leave: float, starts: NDArray[np.
     return held(score).astype(np.float64) - held(-score)
 
 
-def by_function(
-    function: Callable[..., Any], spec: str, root: Path, outputs: Floats, starts: NDArray[np.bool_]
-) -> Positions:
-    """Call the user's function once for each unbroken stretch, on a copy that it may change."""
-    positions = np.empty(len(outputs))
-    for start, stop in pairwise([*np.flatnonzero(starts), len(outputs)]):
-        try:
-            answer = np.asarray(function(outputs[start:stop].copy()), np.float64)
-        except (Exception, SystemExit) as error:
-            raise BadInput(f"[decision] function {spec} failed: {describe_failure(error, root)}") from error
-        if answer.shape not in ((stop - start,), (stop - start, 1)):
-            raise BadInput(
-                f"[decision] function {spec} must return one position for each row. "
-                f"For outputs of shape {outputs[start:stop].shape} it returned shape {answer.shape}"
-            )
-        if not np.isfinite(answer).all():
-            raise BadInput(f"[decision] function {spec} returned a position that is not finite. Return 0 for flat")
-        positions[start:stop] = answer.ravel()
-    return positions
+def by_rank(score: Floats, top: int, bottom: int, sections: CrossSections) -> Positions:
+    """Long each time's highest scores, and short its lowest. A symbol that is among both is flat."""
+    ranks = sections.ranks(score[sections.places])
+    return sections.for_rows((ranks < top).astype(np.float64) - (ranks >= sections.sizes[sections.number] - bottom))

@@ -59,6 +59,16 @@ def test_positions_are_those_of_the_gate(tmp_path, width, settings):
         assert list(map(decide, outputs, [0.0, *expected])) == list(expected)
 
 
+def test_a_ranking_takes_one_time_s_symbols(tmp_path):
+    rule = DecisionRule.of(DecisionSettings(top=2, bottom=1, score_output=1).model_dump(mode="json"))
+    engine, outputs = engine_with(tmp_path, 2, rule), np.float32([[9, 1], [0, 3], [0, 2], [0, 2], [0, 1]])
+    assert engine.decide(outputs).tolist() == [0, 1, 1, 0, -1]
+    assert engine.decide(outputs[:2]).tolist() == [0, 1]
+    with pytest.raises(BadFeatures, match="one time's symbols"):
+        engine.decide(outputs[0])
+    assert np.isnan(in_c(engine)(outputs[0], 0.0))
+
+
 def test_every_target_decides(tmp_path):
     engine = engine_with(tmp_path, 3, DecisionRule(positions=SIDES), "onnxruntime")
     assert engine.decide([0.0, 0.1, 0.7]) == 1

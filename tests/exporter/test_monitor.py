@@ -41,14 +41,12 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def stored(model):
-    return json.loads(
-        json.dumps(baselines(model, samples(simulate_book(30_000, 0)), RULES.decide, RULES.probabilities))
-    )
+    return json.loads(json.dumps(baselines(model, samples(simulate_book(30_000, 0)), RULES)))
 
 
 @pytest.fixture(scope="module")
 def watch(model, stored):
-    return lambda frame: compare(stored, model, samples(frame), RULES.decide, RULES.probabilities)
+    return lambda frame: compare(stored, model, samples(frame), RULES)
 
 
 def test_layer_measures_equal_a_numpy_reference(model):
@@ -96,9 +94,7 @@ def test_too_few_rows_and_newer_baselines_are_refused(watch, model, stored):
     with pytest.raises(BadInput, match="too few rows"):
         watch(simulate_book(100, 1))
     with pytest.raises(BadRelease, match="format 2"):
-        compare(
-            stored | {"format_version": 2}, model, samples(simulate_book(300, 1)), RULES.decide, RULES.probabilities
-        )
+        compare(stored | {"format_version": 2}, model, samples(simulate_book(300, 1)), RULES)
 
 
 @pytest.mark.slow

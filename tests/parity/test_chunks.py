@@ -17,11 +17,27 @@ from sparsegate.parity.proof import world
 from sparsegate.parity.rules import CostSettings, DecisionSettings, LabelSettings, Rules
 
 MINUTE = 60 * 10**9
-RULE = "def decide(outputs):\n    return (outputs[:, 2].cumsum() / 20).round().clip(-2, 2)\n"
+RULE = """
+def decide(outputs):
+    return (outputs[:, 2].cumsum() / 20).round().clip(-2, 2)
+
+def by_the_book(outputs, book):
+    return book.mid + outputs[:, 2] / 100 > book.ask.rolling(5).mean()
+
+def size(outputs):
+    return outputs[:, 2].clip(-2, 2)
+
+def across(outputs, book):
+    return (book.position.to_numpy() + outputs[:, 2] - outputs[:, 2].mean()) / 2
+"""
 DECISIONS = [
     DecisionSettings(positions=(-1, 0, 1, 0)),
     DecisionSettings(entry=0.8, exit=-0.3, score_output=2),
     DecisionSettings(function="rule.py:decide"),
+    DecisionSettings(function="rule.py:by_the_book"),
+    DecisionSettings(function="rule.py:size", tolerance=0.05),
+    DecisionSettings(top=2, bottom=1, score_output=2),
+    DecisionSettings(function="rule.py:across", across="symbols", tolerance=0.05, score_output=2),
 ]
 
 
@@ -62,19 +78,20 @@ def test_the_rows_of_one_time_share_a_chunk(monkeypatch):
     assert list(whole_runs(np.zeros(500))) == [slice(0, 500)]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(2 * len(DECISIONS)))
 def test_any_chunks_on_disk_give_the_judgement_from_memory(monkeypatch, tmp_path, seed):
     rng = np.random.default_rng(seed)
-    market = world.draw_market(3600, rng, symbols=1 + 2 * (seed % 2), days=3)
-    market = replace(market, times=market.times // MINUTE * MINUTE)
+    rule, kind = DECISIONS[seed // 2], Audit if seed % 4 == 3 else Judge
+    market = world.draw_market(3600, rng, symbols=30 if rule.ranks else 1 + 2 * (seed % 2), days=3)
+    step = 15 * MINUTE if rule.ranks else MINUTE
+    market = replace(market, times=market.times // step * step)
     rows = np.flatnonzero(rng.random(len(market)) > 0.01)
     dense = world.logits(market.features, world.train(rng))[rows]
     outputs = dense + rng.normal(0, 0.03, dense.shape).astype(np.float32)
     outputs[1000 : 1000 + 150 * (seed % 3)] *= -1
     (tmp_path / "rule.py").write_text(RULE)
-    costs, labels = CostSettings(fee=0.001, delay=seed // 2), LabelSettings(threshold=0.001)
-    rules = Rules(DECISIONS[seed % 3], costs, labels, root=tmp_path, horizon=5)
-    kind = Audit if seed == 4 else Judge
+    costs, labels = CostSettings(fee=0.001, delay=seed % 3), LabelSettings(threshold=0.001)
+    rules = Rules(rule, costs, labels, root=tmp_path, horizon=5)
     expected = kind(market, rows, dense, rules).judge(outputs)
     assert expected.rows == len(rows)
 

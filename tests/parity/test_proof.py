@@ -5,7 +5,7 @@ import pytest
 
 from sparsegate.parity.gate import checks
 from sparsegate.parity.proof import rates
-from sparsegate.parity.proof.broken_engines import CONTROL, gate_broken_engines
+from sparsegate.parity.proof.broken_engines import CONTROL, gate_broken_engines, gate_other_strategies
 from sparsegate.parity.verdict import worst_checks
 
 # The faults that the averages let through, and the checks that are there to catch each.
@@ -27,6 +27,20 @@ def test_every_broken_engine_fails_and_the_control_passes():
     assert verdicts.pop(CONTROL).status == "pass"
     assert [verdict.status for verdict in verdicts.values()] == ["fail"] * 15
     for name, catchers in CAUGHT_ONLY_BY.items():
+        assert {check.name for check, _ in worst_checks(verdicts[name].paths) if check.status == "fail"} == catchers
+
+
+def test_each_kind_of_rule_passes_its_control_and_fails_its_broken_engines():
+    verdicts = dict(gate_other_strategies())
+    assert [verdicts.pop(name).status for name in list(verdicts) if name.startswith("Control")] == ["pass"] * 4
+    assert [verdict.status for verdict in verdicts.values()] == ["fail"] * 9
+    for name, catchers in {
+        "A price forecast that is half a tick off on a cheap symbol": {checks.LOCAL_AGREEMENT},
+        "Sizes within the tolerance that lean against each move": {checks.GROSS, checks.NET, checks.PROFIT},
+        "A ranking that takes the second ten on one day": {checks.WORST_BASKET},
+        "A ranking that swaps four of its ten for a month": {checks.BASKET_STRETCH},
+        "A ranking with a buffer that favours a tenth of the symbols": {checks.OVERLAP, checks.LOCAL_OVERLAP},
+    }.items():
         assert {check.name for check, _ in worst_checks(verdicts[name].paths) if check.status == "fail"} == catchers
 
 

@@ -14,8 +14,8 @@ from sparsegate.engines.tiers import Face, NearTies
 
 
 def position(rule: DecisionRule | None, width: int, outputs: Value, previous: Value) -> Value:
-    """A double. It is NaN where the rule is the user's own function."""
-    if rule is None:
+    """A double. It is NaN where the rule is the user's own function, or a ranking, which one row cannot settle."""
+    if rule is None or rule.top:
         return ir.constant(F64, math.nan)
     if rule.positions is not None:
         return _by_class(rule, rule.positions, width, outputs)
