@@ -9,6 +9,7 @@ from sparsegate.parity.gate.results import Check
 from sparsegate.parity.records import LayerRecord
 
 _MORE_DATA = "Bring more data from after trained_until: more days or more symbols."
+_FAST, _FAST_TARGET, _UNCOMPRESSED = "+fast", "cpu", "none"  # as recipes and targets are spelt
 _EVIDENCE = (checks.ROWS, checks.STRETCHES, checks.CHANGES, checks.BASKETS, checks.HOLDINGS)
 _FOR_CHECK = {
     checks.OUTPUTS: "No limit allows unusable outputs. Fix the model, or leave the engine out with --target.",
@@ -66,6 +67,10 @@ def _engines(refusal: Refusal) -> Iterator[str]:
     for target in refusal.refused:
         if target in refusal.uneven:
             evidence = "passes on some paths and fails on others"
+        elif refusal.passing and target == _FAST_TARGET and _FAST in refusal.recipe:
+            alone = "".join(f" Try the recipe {recipe}." for recipe in _milder(refusal.recipe)[:1])
+            yield f"The {target} engine does not pass with its fast tier, and {refusal.passing[0]} does without.{alone}"
+            continue
         elif refusal.passing:
             evidence = f"does not pass, and {refusal.passing[0]} passes on the same file"
         else:
@@ -97,6 +102,9 @@ def _compression(refusal: Refusal) -> Iterator[str]:
 
 
 def _milder(recipe: str) -> list[str]:
+    main, fast, _ = recipe.partition(_FAST)
+    if fast:
+        return [main] * (main != _UNCOMPRESSED) + _milder(main)
     method, _, amount = recipe.removesuffix("+2:4").partition(":")
     if recipe == "2:4":
         return ["int8"]

@@ -150,6 +150,12 @@ def test_an_engine_that_fails_beside_one_that_passes_takes_the_blame():
     assert not any("recipe" in line or "[compress]" in line for line in verdict.advice)
 
 
+def test_a_fast_tier_takes_the_blame_where_a_target_passes_without_it():
+    verdict = conclude(path_results({CPU: 0.2, RUNTIME: 0.005}), THREE_WAY, layers=LAYERS, recipe="2:4+fast:0.875")
+    assert verdict.advice[0].endswith("with its fast tier, and onnxruntime does without. Try the recipe 2:4.")
+    assert not any("--target" in line for line in verdict.advice)
+
+
 def test_a_fold_that_ran_on_one_engine_does_not_blame_it():
     fold = path_results({("cpu", "fold 1"): 0.2})
     verdict = conclude(path_results({CPU: 0.005, RUNTIME: 0.005}), THREE_WAY, walk_forward=fold, layers=LAYERS)
@@ -165,6 +171,9 @@ def test_a_fold_that_ran_on_one_engine_does_not_blame_it():
         ("structured:0.5", True, ["Try the recipe structured:0.25 or int8."]),
         ("structured:0.5+2:4", True, ["Try the recipe structured:0.5 or 2:4 or int8."]),
         ("lottery:1", True, ["Try the recipe int8."]),
+        ("2:4+fast:0.875", False, ["Try the recipe 2:4 or int8 or auto."]),
+        ("structured:0.5+fast:0.9", True, ["Try the recipe structured:0.5 or structured:0.25 or int8."]),
+        ("none+fast:0.875", True, []),
     ],
 )
 def test_the_recipe_in_use_is_never_advised(recipe, searched, advised):
