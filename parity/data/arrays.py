@@ -8,10 +8,11 @@ import weakref
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import reduce
 from itertools import pairwise
 from math import prod
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -83,7 +84,7 @@ class DiskArray(LazyArray):
         self._dtype, self._row_shape, self._rows = np.dtype(dtype), row_shape, rows
         self._row_bytes = max(self._dtype.itemsize * prod(row_shape), 1)
         self._file = tempfile.SpooledTemporaryFile(SPOOLED_BYTES)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, _discard, self._file)
 
     def __len__(self) -> int:
         return self._rows
@@ -147,6 +148,11 @@ class DiskArray(LazyArray):
         except OSError as error:
             advice = "Long data is kept there while it is judged: set TMPDIR to a folder with room for it"
             raise OSError(error.errno, f"{error.strerror} in {tempfile.gettempdir()}. {advice}") from error
+
+
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # on a full disk, it tries the write that failed once more
+        file.close()
 
 
 def chunk_rows(width: int = 1) -> int:
@@ -224,7 +230,7 @@ def total(values: Array) -> NDArray[np.float64]:
 def largest(values: Array) -> tuple[float, int]:
     """The largest value, and the first place that has it."""
     found = [(float((part := values[chunk]).max()), chunk.start + int(part.argmax())) for chunk in chunks(len(values))]
-    return max(found, key=lambda pair: pair[0])
+    return found[int(np.argmax([value for value, _ in found]))]  # unlike `max`, it keeps a NaN in any chunk
 
 
 def equal(first: Array, second: Array) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparsegate.parity.data.arrays import Array, Derived, Indices, chunks, extent, run_edges, sliced
+from sparsegate.parity.data.arrays import Array, Derived, Indices, Range, chunks, extent, run_edges, sliced
 from sparsegate.parity.data.quotes import Quotes
 from sparsegate.parity.data.sorting import Sorting
 from sparsegate.parity.data.time_spellings import DAY
@@ -21,15 +21,15 @@ class Listing(NamedTuple):
     instrument: str = ""
 
 
-def split_books(quotes: Array, listings: list[Listing], file_place: Array) -> dict[Listing, Array]:
-    """Each book's quotes, by their `file_place` and then as they were read. The books are sorted by name."""
+def split_books(quotes: Array, listings: list[Listing], file_starts: Indices) -> dict[Listing, Array]:
+    """Each book's quotes, with its files in order of time. The books are sorted by name."""
     symbols = [Listing(listing.symbol or listing.instrument, listing.venue) for listing in listings]
-    books, listed = _grouped(quotes, symbols, file_place), Counter(symbols)
+    books, listed = _grouped(quotes, symbols, file_starts), Counter(symbols)
     mixed = {symbol for symbol, own in books.items() if listed[symbol] > 1 and _trade_at_once(own)}
     if not mixed:
         return books
     apart = [listing if symbol in mixed else symbol for listing, symbol in zip(listings, symbols, strict=True)]
-    return _grouped(quotes, apart, file_place)
+    return _grouped(quotes, apart, file_starts)
 
 
 def book_names(books: list[Listing]) -> tuple[str, ...]:
@@ -39,17 +39,20 @@ def book_names(books: list[Listing]) -> tuple[str, ...]:
 
 
 def _trade_at_once(quotes: Array) -> bool:
-    """A continuous symbol rolls at most once a day."""
+    """A continuous symbol rolls at most once a day, and never back in time."""
     changes, seen = 0, set[int]()
     for chunk in chunks(len(quotes)):
-        listing = quotes[chunk.start : chunk.stop + 1]["listing"]
-        changes += int(np.count_nonzero(listing[1:] != listing[:-1]))
-        seen.update(np.unique(listing).tolist())
+        part = quotes[chunk.start : chunk.stop + 1]
+        changed = np.diff(part["listing"]) != 0
+        if (np.diff(part["time"])[changed] < 0).any():
+            return True
+        changes += int(changed.sum())
+        seen.update(np.unique(part["listing"]).tolist())
     first, last = extent(Derived(itemgetter("time"), quotes))
     return changes > 1 and changes > len(seen) + (last - first) // DAY
 
 
-def _grouped(quotes: Array, book_of: list[Listing], file_place: Array) -> dict[Listing, Array]:
+def _grouped(quotes: Array, book_of: list[Listing], file_starts: Indices) -> dict[Listing, Array]:
     names = sorted(set(book_of))
     numbers = {name: number for number, name in enumerate(names)}
     number_of = np.array([numbers[book] for book in book_of], np.int64)
@@ -57,7 +60,18 @@ def _grouped(quotes: Array, book_of: list[Listing], file_place: Array) -> dict[L
     def books(part: Quotes) -> Indices:
         return np.asarray(number_of[part["listing"]])
 
-    quotes = Sorting(Derived(lambda part, place: books(part) << 32 | place, quotes, file_place)).ordered(quotes)
+    quotes = Sorting(Derived(books, quotes)).ordered(quotes)
     edges = run_edges(Derived(books, quotes))
-    found = books(quotes[edges[:-1]])
-    return {names[book]: sliced(quotes, *ends) for book, ends in zip(found, pairwise(edges.tolist()), strict=True)}
+    found = zip(books(quotes[edges[:-1]]), pairwise(edges.tolist()), strict=True)
+    return {names[book]: _files_in_time(sliced(quotes, *ends), file_starts) for book, ends in found}
+
+
+def _files_in_time(book: Array, file_starts: Indices) -> Array:
+    """By this book's own times: in files that were cut from rows sorted by symbol, each book has another order."""
+    edges = run_edges(Derived(lambda part: file_starts.searchsorted(part["row"], "right"), book))
+    order = np.lexsort((book[edges[1:] - 1]["time"], book[edges[:-1]]["time"]))
+    if (np.diff(order) > 0).all():
+        return book
+    starts = np.r_[0, np.diff(edges)[order].cumsum()[:-1]]
+    moves = edges[order] - starts
+    return Derived(lambda places: book[places + moves[starts.searchsorted(places, "right") - 1]], Range(len(book)))

@@ -51,7 +51,13 @@ def _matching(path: Path) -> list[Path]:
     pattern = str(path.relative_to(folder))
     if not re.search(r"[*?\[]", pattern):
         raise BadInput(f"{path}: no such file or folder. [data] path is relative to the config")
-    if not (found := [file for file in sorted(folder.glob(pattern)) if not _hidden(file)]):
+
+    def shown(file: Path) -> bool:
+        """The pattern may spell out a hidden folder's name."""
+        folders = set(file.relative_to(folder).parent.parts) - set(path.parts)
+        return not any(map(_hidden, (file, *map(Path, folders))))
+
+    if not (found := sorted(filter(shown, folder.glob(pattern)))):
         raise BadInput(f"{path}: no file matches the pattern. [data] path is relative to the config")
     return found
 

@@ -6,12 +6,13 @@ order. The second streams the features straight to their final rows, which are o
 
 from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sparsegate.parity.data.arrays import Array, Derived, DiskArray, Range, allocate, chunk_rows, computed
+from sparsegate.parity.data.arrays import Array, DiskArray, Range, allocate, chunk_rows, computed
 from sparsegate.parity.data.books import Listing, split_books
 from sparsegate.parity.data.budget import Budget
 from sparsegate.parity.data.levels import fill_empty_levels
@@ -24,26 +25,24 @@ from sparsegate.parity.errors import BadInput
 
 
 class JoinedTables:
-    """All the tables, joined in the order of their first times, and the rows of them that count."""
+    """All the tables, joined in order of time, and the rows of them that count."""
 
     def __init__(self, sources: list[Source], settings: DataSettings, name: str, budget: Budget) -> None:
         self.sources, self.settings = sources, settings
         replace(budget).add(sum(source.table.rows for source in sources))
         quotes, listings, starts = DiskArray(QUOTE), dict[Listing, int](), [0]
-        first_times = np.full(len(sources), np.iinfo(np.int64).max)
+        last_times = np.full(len(sources), NO_TIME)
         for number, source in enumerate(sources):
             for part in source.quotes(listings, budget.add):
                 part["row"] += starts[-1]
                 timed = part["time"] != NO_TIME
-                first_times[number] = part["time"].min(where=timed, initial=first_times[number])
+                last_times[number] = part["time"].max(initial=last_times[number])
                 quotes.append(part if timed.all() else part[timed])
             starts.append(budget.rows)
         if not len(quotes):
             raise BadInput(f"{name}: too few rows. It has none")
-        self.starts, in_time = np.array(starts), np.argsort(first_times, kind="stable")
-        self.zone, place_of = sources[in_time[-1]].zone, np.argsort(in_time)
-        file_place = Derived(lambda part: place_of[self.starts.searchsorted(part["row"], "right") - 1], quotes)
-        books = split_books(quotes, list(listings), file_place)
+        self.starts, self.zone = np.array(starts), sources[last_times.argmax()].zone
+        books = split_books(quotes, list(listings), self.starts)
         self.kept = Arrangement(list(books.values()), settings, name, self.place)
         self.sizes = {book: size for book, size in zip(books, self.kept.sizes, strict=True) if size}
         counts = Counter({"empty rows left out": budget.rows - len(quotes)}) + self.kept.counts
@@ -62,8 +61,8 @@ class JoinedTables:
         as_read = Sorting(read_as)
         rows, destinations = as_read.ordered(read_as), as_read.ordered(Range(len(read_as)))
         done = with_empty_levels = 0
-        for source, offset in zip(self.sources, self.starts, strict=False):
-            for start, block in source.blocks(source.inputs + source.label + source.recorded, dtype):
+        for source, (offset, end) in zip(self.sources, pairwise(self.starts), strict=True):
+            for start, block in source.blocks(source.inputs + source.label + source.recorded, dtype, end - offset):
                 own = rows[done : done + block.shape[1]] - (offset + start)
                 own, kept = own[own < block.shape[1]], np.zeros(block.shape[1], bool)
                 kept[own] = True

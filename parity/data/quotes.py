@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from enum import IntEnum
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -102,34 +103,36 @@ class Arrangement:
 
 def _with_states(book: Array) -> Iterator[tuple[Quotes, NDArray[np.int8], slice]]:
     """Each chunk of a book with its neighbours, their states, and where the chunk lies among them."""
+    priced = _priced(book)
     for chunk in chunks(len(book)):
         start = max(chunk.start - NEIGHBOURS, 0)
         quotes = book[start : chunk.stop + NEIGHBOURS]
-        state = _states(quotes["bid"], quotes["ask"], quotes["state"].copy())
+        state = _states(quotes["bid"], quotes["ask"], quotes["state"].copy(), priced(quotes["bid"], quotes["ask"]))
         yield quotes, state, slice(chunk.start - start, chunk.stop - start)
 
 
-def _states(bid: Prices, ask: Prices, state: NDArray[np.int8]) -> NDArray[np.int8]:
+def _states(bid: Prices, ask: Prices, state: NDArray[np.int8], priced: Mask) -> NDArray[np.int8]:
     """The vendor's marks of one book, and its rows that are one-sided or crossed."""
     if (inherits := state == State.AS_BEFORE).any():
         before = state[np.maximum.accumulate(np.where(inherits, 0, np.arange(len(state))))]
         state[inherits] = np.where(before[inherits] == State.HALF_UPDATED, State.HALF_UPDATED, State.GOOD)
-    priced = (bid > 0) & (ask > 0)
-    if not priced.all() and _trades_below_zero(bid, ask):
-        priced = ~np.isnan(bid + ask)
-        if (bid < ask).any():  # else these are bars, whose one price may be zero
-            priced &= (bid != 0) | (ask != 0)
     unmarked = state == State.GOOD
     state[unmarked & (bid > ask)] = State.CROSSED
     state[unmarked & ~priced] = State.ONE_SIDED
     return state
 
 
-def _trades_below_zero(bid: Prices, ask: Prices) -> bool:
-    """A mark for a missing quote, such as -1, is one whole number on both sides."""
-    below = (ask < 0) & (bid <= ask)
-    prices = np.unique(np.r_[bid[below], ask[below]])
-    return len(prices) > 1 or bool((prices % 1).any())
+def _priced(book: Array) -> Callable[[Prices, Prices], Mask]:
+    """The test for a price on both sides, which depends on whether the book trades below zero at any time."""
+    prices, bars = np.zeros(0), True
+    for chunk in chunks(len(book)):
+        bid, ask = itemgetter("bid", "ask")(book[chunk])
+        below = (ask < 0) & (bid <= ask)
+        prices, bars = np.unique(np.r_[prices, bid[below], ask[below]])[:2], bars and not (bid < ask).any()
+    # A mark for a missing quote, such as -1, is one whole number on both sides.
+    if len(prices) < 2 and not (prices % 1).any():
+        return lambda bid, ask: (bid > 0) & (ask > 0)
+    return lambda bid, ask: ~np.isnan(bid + ask) & ((bid != 0) | (ask != 0) | bars)  # a bar's one price may be zero
 
 
 def _mark_impossible_prices(quotes: Quotes, state: NDArray[np.int8], place: Place) -> Mask:

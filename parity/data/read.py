@@ -40,6 +40,8 @@ def _read(
 ) -> StoredMarket:
     name, tables = _tables(settings, root, source)
     sources = [Source(table, settings) for table in tables]
+    # A file with no rows, such as a holiday's, does not show which of its columns are numbers.
+    sources = [one for one in sources if one.inputs or next(one.table.batches([one.bid]), None)] or sources
     _refuse_other_columns(sources)
     first = sources[0]
     reading = JoinedTables(sources, settings, name, budget(name, settings, len(first.inputs)))

@@ -138,14 +138,19 @@ class Source:
             self.zone = read.zone
         return read.values
 
-    def blocks(self, columns: Sequence[str], dtype: type[np.floating[Any]]) -> Iterator[tuple[int, NDArray[Any]]]:
-        """The first row's number and a (columns, rows) block, for each batch."""
+    def blocks(
+        self, columns: Sequence[str], dtype: type[np.floating[Any]], rows: int
+    ) -> Iterator[tuple[int, NDArray[Any]]]:
+        """The first row's number and a (columns, rows) block, for each batch of the `rows` whose quotes were read."""
         start = 0
         for batch in self.table.batches(list(dict.fromkeys(columns))):
+            batch = {column: cells[: rows - start] for column, cells in batch.items()}  # a live log may have grown
             with np.errstate(over="ignore"):  # too large for float32 is reported as not finite
                 block = np.array([self._numbers(batch[column], column, start) for column in columns], dtype)
             yield start, block
             start += block.shape[1]
+        if start < rows:
+            raise BadInput(f"{self.table.name}: it shrank from {rows:,} rows to {start:,} while it was read. Run again")
 
     def _numbers(self, cells: pa.Array, column: str, start: int) -> NDArray[np.floating[Any]]:
         values = numbers(cells, self.table, column, start)
@@ -209,4 +214,5 @@ def _is_trade(actions: pa.Array) -> NDArray[np.bool_]:
 
 
 def _spelled_one_way(symbol: str) -> str:
-    return unicodedata.normalize("NFKC", symbol).replace("\0", "").strip().upper()
+    symbol = unicodedata.normalize("NFKC", symbol).replace("\0", "").strip().upper()
+    return re.sub(r"^(\d+)\.0$", r"\1", symbol)  # pandas writes whole numbers so, in a column with an empty cell

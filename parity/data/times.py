@@ -23,6 +23,7 @@ from sparsegate.parity.data.time_spellings import (
 )
 from sparsegate.parity.errors import BadInput
 
+HOUR = DAY // 24
 DECIMALS = {"s": 9, "ms": 6, "us": 3, "ns": 0}  # that a count in each unit needs, to reach nanoseconds
 PLAUSIBLE = (20 * 365 * DAY, 130 * 365 * DAY)  # about 1990 to 2100, a span in which only one unit can fit
 GROUPED = r"\d{1,3}([.,'\u00a0\u202f]\d{3})+([.,]\d+)?"  # a number with thousands marks
@@ -73,8 +74,10 @@ def _localized(wall: NDArray[np.int64], zone: str, table: Table) -> Times:
     unsettled = np.flatnonzero((values == NO_TIME) & (wall != NO_TIME))
     new_run = (np.diff(unsettled) > 1) | (abs(np.diff(wall[unsettled])) > DAY)
     for run in np.split(unsettled, np.flatnonzero(new_run) + 1) if len(unsettled) else []:
-        # Hourly bars repeat one time and never step back.
-        back = np.flatnonzero(np.diff(wall[run]) < (len(run) == 2))
+        # Hourly bars repeat one time and never step back. Two ticks at one time are not such bars.
+        steps = np.diff(wall[max(run[0] - 1, 0) : run[-1] + 2])
+        hourly = len(run) == 2 and steps.any() and not (steps % HOUR).any()
+        back = np.flatnonzero(np.diff(wall[run]) < int(hourly))
         earlier = np.arange(len(run)) <= back.min(initial=len(run))
         settled = naive[run].tz_localize(zone, ambiguous=earlier, nonexistent="NaT")
         if len(back) != 1 or settled.hasnans:
