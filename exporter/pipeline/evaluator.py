@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
@@ -10,6 +11,7 @@ from typing import Self
 import numpy as np
 
 from sparsegate.engines.engine import Engine
+from sparsegate.engines.errors import BadFeatures
 from sparsegate.engines.timing import Runner, Timing, batches_of, measure, replay, summarize
 from sparsegate.exporter.job import Job
 from sparsegate.exporter.pipeline.tiers import envelope_of, range_of, stored
@@ -80,7 +82,7 @@ class Evaluator:
             outputs = self.run(engine, self.audited[name], f"Auditing {engine.target} on the {name}")
             yield PathResult(target=engine.target, path=name, judgement=audit.judge(outputs))
 
-    def stressed(self, engine: Engine, proven: Envelope | None) -> Iterator[StressRecord]:
+    def stressed(self, engine: Engine, proven: Envelope | None, is_dense: bool = False) -> Iterator[StressRecord]:
         """Each case on its worst path. `proven` is the range beyond which the engine hands rows over, if it does."""
         bounds = proven or self.stress.envelope
         if (key := repr(stored(bounds))) not in self._cases:
@@ -91,7 +93,7 @@ class Evaluator:
         for number, case in enumerate(cases):
             self.progress(f"Stressing {engine.target}", number / len(cases))
             records = [
-                self.stress.judge(engine.target, case, run(case.samples, None), bounds, hands_over=proven is not None)
+                self.stress.judge(engine.target, case, _outputs_or_nan(run, case), bounds, proven is not None, is_dense)
                 for run in paths_of(engine, (1, MIXED_BATCH)).values()
             ]
             yield max(records, key=lambda record: (record.status == "fail", -record.agreement))
@@ -118,6 +120,17 @@ class Evaluator:
             for name, rows in self.audited.items()
             if len(rows)
         }
+
+
+def _outputs_or_nan(run: Run, case: Case) -> Floats:
+    """An engine raises for a whole call if one sample overflows, and where that sample lies decides the verdict."""
+    with suppress(BadFeatures):
+        return run(case.samples, None)
+    outputs, segments = np.full_like(case.dense_outputs, np.nan), case.samples.market.segment[case.samples.rows]
+    for own in (segments == segment for segment in np.unique(segments)):
+        with suppress(BadFeatures):
+            outputs[own] = run(case.only(own).samples, None)
+    return outputs
 
 
 def quickest_path(engine: Engine) -> Run:

@@ -72,6 +72,10 @@ class Gate:
         self.judge = Judge(
             job.stored, split.gate, dense, job.rules, looks=looks, trials=self.place.trials, unseen=job.unseen
         )
+        # Before any engine runs, so that none is blamed for a fault of the dense model or of the rule.
+        self._audits = {
+            name: Audit(job.stored, own.rows, own.dense_outputs, job.rules) for name, own in self.audited.items()
+        }
         self.time_ranges = provenance.time_ranges(job.stored, split) | candidate.metadata.time_ranges
         self.proven = envelope_of(spec.tiers)
         # The stress is drawn from the rows in memory.
@@ -208,7 +212,8 @@ class Gate:
                 path = "audit"
                 self.audits += [*self._audit(files), *self._audit_main_tier(target, outputs)]
                 path = "stress"
-                self.stress += self.evaluator.stressed(engine, self.proven)
+                is_dense = self.candidate.without_fast_tier().metadata.recipe == UNCOMPRESSED
+                self.stress += self.evaluator.stressed(engine, self.proven, is_dense)
                 path = "replay"
                 self._record(engine, gated[probe.SINGLE][self.probed])
                 self.latency += (timed := self._time(target, engine, size))
@@ -239,11 +244,6 @@ class Gate:
         for name, runner in self.audited.items():
             outputs = runner.run(files, f"Auditing {files.target} on the {name}")
             yield PathResult(target=files.target, path=name, judgement=self._audits[name].judge(outputs))
-
-    @cached_property
-    def _audits(self) -> dict[str, Audit]:
-        job = self.job
-        return {name: Audit(job.stored, own.rows, own.dense_outputs, job.rules) for name, own in self.audited.items()}
 
     def _audit_main_tier(self, target: str, outputs: Array) -> list[PathResult]:
         if self.dense_share <= MANY_HANDED_OVER:

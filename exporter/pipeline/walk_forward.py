@@ -14,7 +14,7 @@ from sparsegate.exporter.pipeline.targets import trial_engine
 from sparsegate.exporter.pipeline.tiers import Tiering
 from sparsegate.exporter.progress import Progress
 from sparsegate.parity.data.splits import StoredSplit, rolling
-from sparsegate.parity.gate.judge import Judge
+from sparsegate.parity.gate.audit import FoldAudit
 from sparsegate.parity.verdict import PathResult
 
 
@@ -38,9 +38,9 @@ def walk_forward(
         spec, look = tiering.spec(candidate), look_at(job, candidate, fold.gate)
         job.ledger.look(look)  # a fold shows the gate's rows to one more file
         runner = Runner(job, fold.gate, report)
-        judge = Judge(job.stored, fold.gate, runner.dense_outputs, job.rules, unseen=job.unseen)
+        audit = FoldAudit(job.stored, fold.gate, runner.dense_outputs, job.rules, unseen=job.unseen)
         for target in targets:
             with trial_engine(spec, target) as engine:
-                judgement = judge.judge(runner.run(EngineFiles(spec, target, engine), f"Judging {target}"))
+                judgement = audit.judge(runner.run(EngineFiles(spec, target, engine), f"Judging {target}"))
             job.ledger.add_trial(candidate.sha256, candidate.metadata.recipe, look.time_range, judgement)
             yield PathResult(target=target, path=name, judgement=judgement)

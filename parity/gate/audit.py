@@ -7,6 +7,7 @@ from sparsegate.parity.gate.baskets import PairedBaskets
 from sparsegate.parity.gate.bounds import TAIL
 from sparsegate.parity.gate.checks import check
 from sparsegate.parity.gate.dense_run import DenseRun
+from sparsegate.parity.gate.judge import Judge
 from sparsegate.parity.gate.local import most_by_chance
 from sparsegate.parity.gate.paired import PairedTrades
 from sparsegate.parity.gate.results import Check
@@ -32,3 +33,10 @@ class Audit(DenseRun):
         limit = 1 - most_by_chance(1 - limits.min_decision_match, evidence)
         decision = check(checks.DECISION, "min_decision_match", "share", matched, "at least", limit, detail=detail)
         return [*totals, decision, output_error] if enough else [totals[0], decision], []
+
+
+class FoldAudit(Audit, Judge):
+    """An audit with the details that make it a trial. Whether there is an edge is for the gate rows to say."""
+
+    def _sharpe_checks(self, ratio: float | None) -> list[Check]:
+        return []

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from scipy import special
 
 from sparsegate.parity.data.arrays import chunks
 from sparsegate.parity.data.market import Floats, Rows, Samples
+from sparsegate.parity.errors import BadInput
 from sparsegate.parity.gate.envelope import Envelope
 from sparsegate.parity.gate.local import allowance
 from sparsegate.parity.gate.output_error import ServedOutputError
@@ -32,6 +33,7 @@ WIDENINGS = (1.1, 1.25, 1.5, 2, 3, 4, 6, 8)  # of the real rows' envelope
 COVERED, FAR_BEYOND = 0.999, 2
 SAMPLES, WINDOW_SAMPLES = 512, 96  # for each move
 OUTSIDE_SAMPLES = 32
+MEMORY_RUNS = 16  # a rule starts afresh this often, so that it cannot hold one flipped tie through a whole case
 BOOK_RUNS = 8  # a rule that reads the book needs consecutive rows
 CHANCE = 1e-4  # that one case refuses an engine which is just at its limit
 
@@ -43,6 +45,9 @@ class Case:
     name: str
     samples: Samples
     dense_outputs: Floats
+
+    def only(self, chosen: NDArray[np.bool_] | slice) -> "Case":
+        return Case(self.name, replace(self.samples, rows=self.samples.rows[chosen]), self.dense_outputs[chosen])
 
 
 class Stress:
@@ -89,15 +94,19 @@ class Stress:
         windows, direction = (part[:OUTSIDE_SAMPLES] for part in self._draw(ONE_SHIFTED, np.random.default_rng(2)))
         return self._moved("beyond the range", _to_edge(windows, direction, proven.widened(1.25)))
 
-    def judge(self, target: str, case: Case, outputs: Floats, proven: Envelope, hands_over: bool) -> StressRecord:
-        """An engine with no dense tier is refused only for rows within `proven`, and reported beyond it."""
+    def judge(
+        self, target: str, case: Case, outputs: Floats, proven: Envelope, hands_over: bool, is_dense: bool = False
+    ) -> StressRecord:
+        """Beyond `proven` an engine is only reported, unless it has a dense tier or is the dense model itself."""
         market, limits = case.samples.market, self.rules.gate
         inside = proven.window_reach(market.features, case.samples.rows, case.samples.window) <= 1
         (wrong, decides, errors), reason = self._compare(case, outputs), ""
-        for where, rows in [("within", inside), *[("beyond", ~inside)] * hands_over]:
+        for where, rows in [("within", inside), *[("beyond", ~inside)] * (hands_over or is_dense)]:
             missed, decisions, count = int(wrong[rows].sum()), int(decides[rows].sum()), int(rows.sum())
             these = f"On {target}, with {case.name}, the {count:,} rows {where} the range"
-            if missed and special.bdtrc(missed - 1, decisions, 1 - limits.min_stretch_agreement) < CHANCE:
+            if unusable := int((~np.isfinite(outputs[rows]).all(1)).sum()):
+                reason = f"{these} include {unusable:,} with no finite outputs, where the dense model has them."
+            elif missed and special.bdtrc(missed - 1, decisions, 1 - limits.min_stretch_agreement) < CHANCE:
                 reason = (
                     f"{these} match {1 - missed / decisions:.1%} of the dense model's decisions, and "
                     f"min_stretch_agreement is {limits.min_stretch_agreement:.0%}."
@@ -119,9 +128,7 @@ class Stress:
     def _passes(self, model: Model, case: Case) -> bool:
         if not len(case.samples):
             return False
-        wrong, decides, errors = self._compare(
-            case, run_batched(model, case.samples, min(CHUNK_ROWS, len(case.samples)))
-        )
+        wrong, decides, errors = self._compare(case, self._run(model, case.samples))
         limits = self.rules.gate
         spared = int(self.rules.decision.ranks)  # so few samples reach a basket that one swap may be over the limit
         agrees = wrong.sum() <= spared or 1 - wrong.sum() / decides.sum() >= limits.min_agreement
@@ -143,7 +150,7 @@ class Stress:
             rows = at_whole_times(market, self.real.rows, len(outputs))
             return np.concatenate([self._ranked(outputs[part], rows) for part in chunks(len(outputs), len(rows))])
         if not self.rules.reads_book:
-            return self.rules.decide(outputs)
+            return self.rules.decide(outputs, np.arange(len(outputs)) * MEMORY_RUNS // len(outputs))
         real, places = (
             (rows, slice(None)) if case.samples.market is market else (self._runs, case.samples.market.segment[rows])
         )
@@ -200,20 +207,32 @@ class Stress:
         return self._case(name, replace(self.real, market=market, rows=np.arange(1, len(windows) + 1) * window - 1))
 
     def _case(self, name: str, samples: Samples) -> Case:
-        """Without the samples that lie outside the dense model's own domain."""
-        outputs = run_batched(self._dense_or_nan, samples, min(CHUNK_ROWS, max(len(samples), 1)))
-        usable = np.isfinite(outputs).all(1)
-        return Case(name, replace(samples, rows=samples.rows[usable]), outputs[usable])
+        """Without the samples that lie outside the domain of the dense model, or of the user's rule."""
+        case = Case(name, samples, self._run(self.dense, samples))
+        case = case.only(np.isfinite(case.dense_outputs).all(1))
+        if self.rules.decision.function and len(case.samples) and not self._rule_takes(case):
+            return case.only(np.array([self._rule_takes(case.only(one)) for one in chunks(len(case.samples), 1)]))
+        return case
 
-    def _dense_or_nan(self, samples: Floats) -> Floats:
+    def _rule_takes(self, case: Case) -> bool:
         try:
-            return self.dense(samples)
+            self._decide(case, case.dense_outputs)
+        except BadInput:  # as when a softmax written by hand overflows
+            return False
+        return True
+
+    def _run(self, model: Model, samples: Samples) -> Floats:
+        return run_batched(partial(self._or_nan, model), samples, min(CHUNK_ROWS, max(len(samples), 1)))
+
+    def _or_nan(self, model: Model, samples: Floats) -> Floats:
+        try:
+            return model(samples)
         except MemoryError:
             raise
         except Exception:  # the user's model may refuse a made-up sample in any way, as an embedding does
             if len(samples) == 1:
                 return np.full_like(self._usual_answers[:1], np.nan)
-        return np.concatenate([self._dense_or_nan(sample[None]) for sample in samples])
+        return np.concatenate([self._or_nan(model, sample[None]) for sample in samples])
 
 
 def _to_edge(windows: Floats, direction: Floats, envelope: Envelope) -> Floats:

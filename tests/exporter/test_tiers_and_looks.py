@@ -11,6 +11,7 @@ from small_job import run
 from sparsegate import engines
 from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.gpu import tensorrt
+from sparsegate.engines.onnx_runtime import OnnxRuntime
 from sparsegate.engines.release import Release
 from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.demo import DemoModel
@@ -37,6 +38,11 @@ class ReversedAbove(torch.nn.Module):
 
     def forward(self, x):
         return torch.where(x[:, -1:] > self.limit, self.model(x).flip(1), self.model(x))
+
+
+class OverflowsAbove(ReversedAbove):
+    def forward(self, x):
+        return self.model(x) / (x.abs().amax(1, keepdim=True) <= self.limit)
 
 
 def gated(project, candidate, *arguments):
@@ -108,6 +114,30 @@ def test_a_fault_on_early_rows_alone_blocks_a_pass(project):
     verdict = gated(project, ReversedAbove(dense_model(project), 50))
     assert {path.judgement.status for path in verdict.paths} == {"pass"}
     assert (verdict.status, verdict.audits[0].judgement.status) == ("fail", "fail")
+
+
+def test_a_file_that_overflows_only_beyond_the_real_rows_is_reported_and_passes(project):
+    largest = float(pd.read_parquet(project.book).filter(like="f_").abs().max().max())
+    verdict = gated(project, OverflowsAbove(dense_model(project), 1.01 * largest))
+    assert verdict.status == "pass", verdict.reasons
+    assert min(record.agreement for record in verdict.stress) < 0.5
+
+
+def test_the_dense_model_is_not_released_on_an_engine_that_clips(project, monkeypatch):
+    run_model = OnnxRuntime.__call__
+    largest = float(pd.read_parquet(project.book).filter(like="f_").abs().max().max())
+    monkeypatch.setattr("sparsegate.exporter.pipeline.build.search", lambda job, maker, *_: maker.make(Variant()))
+    monkeypatch.setattr(OnnxRuntime, "__call__", lambda engine, x: run_model(engine, x.clip(-largest, largest)))
+    ran = project.build("--recipe", "auto", "--replace", *ONNXRUNTIME)
+    assert (ran.code, "rows beyond the range" in ran.text) == (1, True), ran.text
+
+
+def test_an_engine_is_not_blamed_for_earlier_rows_on_which_the_dense_model_overflows(project):
+    book = pd.read_parquet(project.book)
+    book.loc[101, book.filter(like="f_").columns] = 3e38
+    book.to_parquet(project.book)
+    ran = project.gate(project.out, *ONNXRUNTIME)
+    assert (ran.code, "the dense model's own outputs" in ran.text) == (2, True), ran.text
 
 
 def test_another_rule_is_a_further_look_and_another_model_is_not(project):

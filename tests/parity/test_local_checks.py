@@ -3,12 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from gate_cases import named
+from gate_cases import named, outputs_for, rounded, spoiled, trading, with_limits
 from scipy.stats import binom
 
 from sparsegate.parity.data.timeline import local_seconds
 from sparsegate.parity.gate import checks
-from sparsegate.parity.gate.audit import Audit
+from sparsegate.parity.gate.audit import Audit, FoldAudit
 from sparsegate.parity.gate.judge import Judge
 from sparsegate.parity.gate.local import most_by_chance
 from sparsegate.parity.proof import world
@@ -162,3 +162,14 @@ def test_a_rare_class_s_probability_is_held_to_the_scale_of_all():
     audit = Audit(MARKET, EVERY_ROW, probabilities(DENSE, -12), rules)
     assert audit.judge(probabilities(GOOD, -11)).status == "pass"
     assert checks.OUTPUT_ERROR in failed(audit.judge(probabilities(DENSE, -12) / 2))
+
+
+def test_a_fold_is_blocked_by_a_fault_and_not_by_a_want_of_edge_or_of_rows():
+    market, positions = trading()
+    rules = with_limits(min_deflated_sharpe=0.95, min_rows=9000)
+    losing = outputs_for(-positions)
+    assert Judge(market, np.arange(len(market)), losing, rules).judge(rounded(losing)).status == "fail"
+    fold = FoldAudit(market, np.arange(len(market)), losing, rules)
+    judgement = fold.judge(rounded(losing))
+    assert (judgement.status, judgement.details.candidate.sharpe < 0) == ("pass", True)
+    assert fold.judge(spoiled(-positions, slice(1000, 1200))).status == "fail"

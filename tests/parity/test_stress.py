@@ -133,3 +133,45 @@ def test_an_output_that_the_rule_does_not_read_limits_the_range_and_can_block():
     found = records(stress, lambda samples: two(samples, 0.5), stress.envelope, hands_over=False)
     assert {record.agreement for record in found.values()} == {1}
     assert "in output 1" in found["all features scaled to the range's edge"].reason
+
+
+def test_the_dense_model_itself_must_be_right_beyond_the_real_rows():
+    stress = stress_on(normal())
+    case = next(case for case in stress.cases(stress.envelope) if case.name == "some features scaled × 50")
+    for engine, status in ((dense, "pass"), (clipping_at(5), "fail")):
+        record = stress.judge("cpu", case, engine(case.samples[:]), stress.envelope, hands_over=False, is_dense=True)
+        assert (record.status, record.handed_over) == (status, 0)
+
+
+def test_the_range_ends_where_a_model_starts_to_raise():
+    def overflowing(samples):
+        if abs(samples).max() > 9:
+            raise ValueError("the outputs are not finite")
+        return dense(samples)
+
+    assert 6 < stress_on(normal()).proven_range(overflowing).high.max() <= 9
+
+
+def test_one_flipped_tie_that_a_rule_holds_on_to_is_not_many_errors():
+    def score(samples):
+        return dense(samples)[:, :1]
+
+    stress = stress_on(normal(), model=score)
+    for case in stress.cases(stress.envelope):
+        entry = 0.9999 * float(abs(case.dense_outputs).max())
+        stress.rules = Rules(DecisionSettings(entry=entry, exit=-entry))
+        record = stress.judge("cpu", case, 0.999 * case.dense_outputs, stress.envelope, hands_over=True)
+        assert (record.status, record.agreement < 1) == ("pass", True)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_rows_outside_the_rules_domain_are_left_out(tmp_path):
+    (tmp_path / "rule.py").write_text(
+        "import numpy as np\n\ndef decide(outputs):\n    powers = np.exp(outputs.astype('f'))\n"
+        "    return np.round((powers[:, 2] - powers[:, 0]) / powers.sum(1))\n"
+    )
+    stress = stress_on(normal())
+    stress.rules = Rules(DecisionSettings(function="rule.py:decide"), root=tmp_path)
+    found = records(stress, dense, stress.proven_range(dense), hands_over=True)
+    assert {record.agreement for record in found.values()} == {1}
+    assert 100 < found["all features scaled × 50"].rows < 500
