@@ -141,7 +141,7 @@ class Engine(ABC):
 
     @abstractmethod
     def layers(self) -> list[LayerRun]:
-        """Those of the first tier."""
+        """Those of the main tier."""
 
     @abstractmethod
     def tier_counts(self) -> dict[str, int]:

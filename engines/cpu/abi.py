@@ -29,7 +29,7 @@ class Status(IntEnum):
 
 @dataclass(frozen=True)
 class Description:
-    """What `sparsegate_description` gives, as JSON. The layers and the sizes are those of the first tier."""
+    """What `sparsegate_description` gives, as JSON. The layers are the main tier's, and the sizes the first's."""
 
     input_shape: list[int]
     outputs: int

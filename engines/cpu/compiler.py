@@ -154,6 +154,7 @@ def _test_samples(spec: EngineSpec, first: Model) -> Floats:
 
 def _description(models: Sequence[Model], calls: Sequence[Calls]) -> Description:
     graph, first = models[0].graph, calls[0].tiers[0]
+    main = 1 if models[0].near_ties else 0
     weighted = [op for op in graph.operations if isinstance(op, g.Dense | g.Recurrent)]
     return Description(
         input_shape=list(graph.input_shape),
@@ -164,6 +165,6 @@ def _description(models: Sequence[Model], calls: Sequence[Calls]) -> Description
         + sum(op.size * op.terms for op in graph.operations if isinstance(op, g.Reduce)),
         int16_multiplications=first.int16_multiplications,
         stream_reason=calls[0].stream_reason,
-        layers={path.isa.name: [asdict(layer) for layer in path.tiers[0].layers] for path in calls},
+        layers={path.isa.name: [asdict(layer) for layer in path.tiers[main].layers] for path in calls},
         weight_bytes={path.isa.name: path.tiers[0].weight_bytes for path in calls},
     )
