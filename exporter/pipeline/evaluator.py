@@ -50,6 +50,7 @@ class Evaluator:
     looks: int = 1
     trials: Sequence[Trial] = ()
     _last: tuple[Floats, Judgement] | None = field(default=None, init=False)
+    _blocked: dict[tuple[str, str], str] = field(default_factory=dict, init=False)
     _cases: dict[str, list[Case]] = field(default_factory=dict, init=False)  # by range, which candidates often share
 
     @classmethod
@@ -99,13 +100,15 @@ class Evaluator:
             yield max(records, key=lambda record: (record.status == "fail", -record.agreement))
 
     def blocked_by(self, engine: Engine) -> str:
-        """The first stress or audit that the engine fails, or ""."""
-        stress = self.stressed(engine, envelope_of(engine.tiers))
-        failures = chain(
-            (f"the stress, with {record.name}" for record in stress if record.status == "fail"),
-            (f"the {audit.path}" for audit in self.audit(engine) if audit.judgement.status == "fail"),
-        )
-        return next(failures, "")
+        """The first audit or stress that the engine fails, or ""."""
+        if (key := (engine.target, engine.identity)) not in self._blocked:
+            stress = self.stressed(engine, envelope_of(engine.tiers))
+            failures = chain(
+                (f"the {audit.path}" for audit in self.audit(engine) if audit.judgement.status == "fail"),
+                (f"the stress, with {record.name}" for record in stress if record.status == "fail"),
+            )
+            self._blocked[key] = next(failures, "")
+        return self._blocked[key]
 
     @cached_property
     def _judge(self) -> Judge:
