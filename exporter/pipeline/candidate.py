@@ -99,8 +99,9 @@ class Candidate:
 
     @property
     def fast_tier(self) -> Tier | None:
-        limits = self.metadata.fast
-        return limits and Tier(FAST, self.model.with_name(FAST_MODEL), limits.proven_range, limits.near_ties)
+        if not (limits := self.metadata.fast):
+            return None
+        return Tier(FAST, self.model.with_name(FAST_MODEL), limits.proven_range, limits.near_ties)
 
     def without_fast_tier(self) -> Self:
         metadata = self.metadata

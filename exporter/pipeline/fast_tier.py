@@ -70,6 +70,7 @@ class FastTier:
         self.main, self.fraction, self.tiering, self.evaluator = main, fraction, tiering, evaluator
         self.job, self.compressor, self.rows = tiering.job, compressor, tiering.split.selection
         self.recipe = with_fast_tier(main.metadata.recipe, fraction)
+        self.excess_alone = 0.0  # with no near tie handed over, once `candidate` has measured it
         if self.job.options.state:
             raise NoEffect("a model that carries a state gets no fast tier, whose errors would live on in that state.")
         if self.job.rules.is_relative:
@@ -86,7 +87,8 @@ class FastTier:
         with trial_engine(threaded, FAST_TARGET) as main:
             student, exact = self._student(main), self._outputs(main)
         with trial_engine(EngineSpec.of(student, job.options), FAST_TARGET) as engine:
-            rough = self._outputs(engine, self._inside(self._range(CAUTIONS[0])))
+            rough = self._outputs(engine, inside := self._inside(self._range(CAUTIONS[0])))
+        self.excess_alone = excess(self.evaluator.judge(np.where(inside[:, None], rough, exact)))
         for caution in CAUTIONS:
             attempt = self._narrowest(caution, rough, exact)
             if caution is not CAUTIONS[-1] and likely_to_pass(attempt.judgement):

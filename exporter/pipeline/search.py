@@ -36,8 +36,10 @@ HOPELESS_UNRECOVERED, HOPELESS_SCREENED = 2.0, 1.3
 ROOMY = 0.6  # and below which it needs none
 FAST_WIDTH = 1 / 8  # of the main tier's
 FAST_WORTHWHILE = 2.0  # microseconds for a sample. Below that, the call itself is most of the time
+FAST_LEAD = 2.0  # a narrow model must promise so many times the speed of a fast tier, to be worth the minutes it takes
+ERROR_FALL = 0.75  # errors are taken to fall with this power of the width at best. Measured, it is 0.3 to 0.6
 MOST_P99 = 1.2  # times that of the best single model
-NEVER = Timing(*[math.inf] * 5, calls=0, mean=math.inf)  # of a model that the target cannot run
+NEVER = Timing(math.inf, math.inf, math.inf, 0, math.inf, 0, math.inf)  # of a model that the target cannot run
 TRIALS = "trials.json"  # the hashes of the files that a finished search entered in the ledger
 
 
@@ -123,6 +125,7 @@ class Search:
         self.outcomes: list[Outcome] = []
         self.dropped: list[CandidateRecord] = []
         self.out_of_time = False
+        self.least_width = 0.0  # as a share of the dense model's, with which a model could pass alone
         self.target = self._fastest(targets)
 
     def run(self, folder: Path) -> None:
@@ -162,10 +165,12 @@ class Search:
         return [outcome] if outcome and outcome.excess <= HOPELESS_UNRECOVERED else []
 
     def _narrow(self, with_two_four: bool) -> list[Outcome]:
-        """Prune ever harder, from the widest that could be fast enough, until it is hopeless."""
+        """Prune ever harder, from the widest that could be fast and right enough, until it is hopeless."""
         whole, narrow = min(outcome.latency for outcome in self.outcomes if not outcome.variant.fast), list[Outcome]()
         for fraction in FRACTIONS:
-            if not self._could_win(whole * (1 - fraction) ** 2):  # a layer's work falls with the square of the width
+            # A layer's work falls with the square of the width.
+            too_narrow = best(self.outcomes).variant.fast and 1 - fraction < self.least_width
+            if too_narrow or not self._could_win(whole * (1 - fraction) ** 2):
                 continue
             if not (found := self._hopeful(Recipe("structured", fraction))):
                 break
@@ -178,7 +183,7 @@ class Search:
     def _could_win(self, latency: float) -> bool:
         """Beside a single model a tie is enough, since the smaller wins it."""
         leader = best(self.outcomes)
-        return latency <= leader.latency * TIMING_NOISE ** (-1 if leader.variant.fast else 1)
+        return latency <= leader.latency * (1 / FAST_LEAD if leader.variant.fast else TIMING_NOISE)
 
     def _improve(self, unrecovered: list[Outcome]) -> None:
         """Recover them from the fastest on, until one leads, and try the leader with more layers in INT8."""
@@ -239,7 +244,10 @@ class Search:
             raise _OutOfTime
         compressor = replace(self.compressor, progress=self._keep_time)
         if main:
-            return FastTier(main.candidate, variant.fast, compressor, self.tiering, self.evaluator).candidate()
+            tier = FastTier(main.candidate, variant.fast, compressor, self.tiering, self.evaluator)
+            candidate = tier.candidate()
+            self.least_width = (1 - variant.fast) * tier.excess_alone ** (1 / ERROR_FALL)
+            return candidate
         return compressor.make(variant)
 
     def _keep_time(self, stage: str, done: float) -> None:

@@ -1,16 +1,19 @@
 """`auto` against its clock, a host whose speed drifts, and a ledger that is not the one it wrote to."""
 
 import math
+from dataclasses import replace
 
 import pytest
 from own_model import write_folder
 
+from sparsegate.engines.timing import Timing
 from sparsegate.exporter.job import Job
 from sparsegate.exporter.pipeline import search
 from sparsegate.exporter.pipeline.cache import StageCache
 from sparsegate.exporter.pipeline.compressor import Compressor, Inputs
 from sparsegate.exporter.pipeline.tiers import Tiering
 from sparsegate.exporter.progress import silent
+from sparsegate.parity.rules import GateSettings
 
 pytestmark = pytest.mark.slow
 
@@ -21,9 +24,9 @@ def job(tmp_path, monkeypatch):
     return Job.open(write_folder(tmp_path))
 
 
-def searched(job, progress=silent):
+def searched(job, progress=silent, target="onnxruntime"):
     compressor = Compressor(Inputs.of(job, job.split), StageCache(job.root / "release"), progress)
-    return search.search(job, compressor, Tiering(job, job.split), ["onnxruntime"])
+    return search.search(job, compressor, Tiering(job, job.split), [target])
 
 
 @pytest.fixture
@@ -69,3 +72,19 @@ def test_a_stored_search_enters_its_trials_in_a_ledger_that_lacks_them(job, monk
     assert job.ledger.trials(selection) == tried
     monkeypatch.delattr(search.Search, "run")
     assert searched(job) == chosen
+
+
+def test_a_fast_tier_that_pays_wins_with_a_reserve_and_spares_the_wide_candidates(job, monkeypatch):
+    def timed(job, runners, batch, seconds):
+        took = {"fast": 20.0, "main": 100.0}
+        means = {name: took[engine.tiers[0].name] * (1 + (len(engine.tiers) == 1)) for name, engine in runners.items()}
+        return {name: Timing(mean, 100, 100, 0, mean, 1, mean) for name, mean in means.items()}
+
+    monkeypatch.setattr(search, "time_in_order", timed)
+    monkeypatch.setattr(search, "FAST_WIDTH", 0.75)
+    monkeypatch.setattr(search, "FRACTIONS", (0.125, 0.5))
+    job.rules = replace(job.rules, gate=GateSettings(min_agreement=0.9, min_kappa=0.8, pnl_margin=1e6))
+    chosen = searched(job, target="cpu")
+    assert chosen.metadata.recipe == f"{chosen.reserve.metadata.recipe}+fast:0.25"
+    assert (chosen.fast_tier.model.exists(), chosen.reserve.fast_tier) == (True, None)
+    assert not any("structured" in candidate.recipe for candidate in chosen.metadata.candidates)

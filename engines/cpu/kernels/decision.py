@@ -62,9 +62,10 @@ def clear_of(ties: NearTies, width: int, outputs: Value) -> Value:
         values = [power / total for power in powers]
 
     def depth(face: Face) -> Value:
-        *weights, offset = map(float, np.float32(face))
+        *weights, offset = np.array(face, np.float32).tolist()
         terms = (value * weight for value, weight in zip(values, weights, strict=True) if weight)
         return reduce(add, terms, ir.constant(F32, offset))
 
     margin = float(np.float32(ties.margin))
-    return reduce(and_, (abs(reduce(Value.min, map(depth, region))) >= margin for region in ties.regions))
+    depths = [reduce(Value.min, map(depth, region)) for region in ties.regions]
+    return reduce(and_, (abs(deep) >= margin for deep in depths))
