@@ -7,10 +7,12 @@ import pandas as pd
 import pytest
 import torch
 from published import FEATURES, ON_ROWS, ON_WINDOWS, WINDOW
+from published.forecasting import TemporalFusion
 from small_job import Project
 
 from sparsegate import engines
 from sparsegate.engines.cpu import isa
+from sparsegate.exporter.compress.structured import prune_structured
 from sparsegate.exporter.pipeline import gate
 
 ROWS, SEEN = 7000, 1500
@@ -71,3 +73,9 @@ def test_it_is_released_on_cpu(kind, tmp_path, monkeypatch):
     with engines.load(project.out, "cpu") as engine, torch.no_grad():
         found, expected = engine(samples[-500:].numpy()), model(samples[-500:]).numpy()
     assert (found.argmax(1) == expected.argmax(1)).mean() >= 0.95
+
+
+def test_heads_that_share_their_values_do_not_stop_other_layers_from_being_pruned():
+    torch.manual_seed(0)
+    small = prune_structured(TemporalFusion().eval(), 0.5, torch.randn(64, WINDOW, FEATURES))
+    assert (small.qk.out_features, small.after.fc1.out_features) == (32, 8)

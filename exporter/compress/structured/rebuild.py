@@ -55,7 +55,8 @@ def rebuilt(model: nn.Module, structure: Structure, keep: Tensor, examples: Tens
     for slot in slots:
         _restate_sizes(model.get_submodule(slot.layer), int(keep[slot.ids].sum()))
     for group in structure.groups:
-        _restate_owners(model, structure, group, int(keep[group.ids].sum()))
+        if not keep[group.ids].all():
+            _restate_owners(model, structure, group, int(keep[group.ids].sum()))
     return model
 
 
