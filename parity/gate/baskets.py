@@ -6,11 +6,11 @@ from functools import cached_property
 from math import log
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sparsegate.parity.data.arrays import (
     Array,
     Derived,
+    Indices,
     Range,
     allocate,
     computed,
@@ -61,7 +61,7 @@ class Baskets:
         return [check(name, key, "count", n, "at least", limit, may_fail=False) for name, key, n, limit in counts]
 
     def against(self, paired: PairedTrades) -> "PairedBaskets":
-        def by_time(places: NDArray[np.int64], sections: CrossSections) -> Values:
+        def by_time(places: Indices, sections: CrossSections) -> Values:
             held, wrong, own = (
                 values[places][sections.places] for values in (self.held, paired.wrong, paired.candidate.positions)
             )
@@ -91,13 +91,13 @@ class Baskets:
         if (column := self.rule.score_output) is None and outputs.shape[1] > 1:
             return None
 
-        def by_time(places: NDArray[np.int64], sections: CrossSections) -> Values:
+        def by_time(places: Indices, sections: CrossSections) -> Values:
             dense, own = (
                 _centred_ranks(sections, values[places][sections.places, column or 0])
                 for values in (self.outputs, outputs)
             )
             both, first, second = (sections.reduce(np.add, part) for part in (dense * own, dense**2, own**2))
-            return (both / np.sqrt(first * second).clip(min=1e-300))[first > 0]
+            return np.compress(first > 0, both / np.sqrt(first * second).clip(min=1e-300))
 
         found = joined(by_time(*chunk) for chunk in self.decider.cross_sections())
         return found if len(found) else None
@@ -146,8 +146,8 @@ class PairedBaskets:
         return check(checks.BASKET_STRETCH, key, "share", kept, "at least", least, detail=where, may_fail=may_fail)
 
     def local_checks(self) -> list[Check]:
-        decisions = map(self.dense.among_held, self.paired.decisions)
-        return [self._worst_basket(), self.dense.local.agreement(checks.LOCAL_OVERLAP, *decisions, self.paired.levels)]
+        dense, own = map(self.dense.among_held, self.paired.decisions)
+        return [self._worst_basket(), self.dense.local.agreement(checks.LOCAL_OVERLAP, dense, own, self.paired.levels)]
 
     def summary(self, outputs: Array) -> BasketMatch:
         count, correlations = len(self.sizes), self.dense.rank_correlations(outputs)

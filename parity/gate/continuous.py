@@ -45,7 +45,7 @@ class ContinuousPositions:
         def crossings(parity: int) -> int:
             def on_steps(positions: Positions, number: Positions) -> Positions:
                 step = np.round(positions / self.tolerance)
-                return np.column_stack([step, number])[step % 2 == parity]
+                return np.column_stack([step, number]).compress(step % 2 == parity, 0)
 
             kept = computed(on_steps, self.dense, stretch)
             moves = (np.diff(kept[chunk.start : chunk.stop + 1], axis=0) for chunk in chunks(len(kept)))
@@ -59,4 +59,4 @@ class ContinuousPositions:
         return PositionErrors(tolerance=self.tolerance, usual=usual, mean=mean, most=largest(error)[0], band=self.width)
 
     def _band(self, positions: Positions) -> Positions:
-        return np.round(positions / self.width).clip(-BANDS, BANDS) + 0.0
+        return np.asarray(np.round(positions / self.width).clip(-BANDS, BANDS) + 0.0)

@@ -59,7 +59,7 @@ class Decider:
         if not (rule.tolerance or self.rules.is_relative):
             return computed(self.rules.margin, outputs)
         usual, positions = thinned(outputs, SCALE_ROWS), self.positions(outputs)
-        signs = np.random.default_rng(0).choice(np.float32([-1, 1]), (NUDGE_PERIOD, usual.shape[1]))
+        signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (NUDGE_PERIOD, usual.shape[1]))
         low, high, steps = usual.min(0), usual.max(0), signs * usual.std(0)
 
         def nudged(size: float) -> Array:

@@ -104,7 +104,7 @@ def _cuts(positions: Positions) -> Indices:
     """After some of the rows that change the position, some that hold one, and some of all."""
     places = np.arange(len(positions) // 4, len(positions) - 1)
     kinds = places[positions[places] != positions[places - 1]], places[positions[places] != 0], places
-    return np.unique(np.concatenate([thinned(kind, CUTS) for kind in kinds])) + 1
+    return np.unique(np.concatenate([thinned(kind + 1, CUTS) for kind in kinds]))
 
 
 def _with_another_future(book: Book, order: Indices, cut: int, side: int) -> Book:

@@ -13,7 +13,7 @@ from sparsegate.parity.data.market import Floats, Rows, Samples
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.gate.envelope import Envelope
 from sparsegate.parity.gate.local import allowance
-from sparsegate.parity.gate.output_error import ServedOutputError
+from sparsegate.parity.gate.output_error import FLOAT_TOLERANCE, ServedOutputError
 from sparsegate.parity.gate.paths import CHUNK_ROWS, Model, run_batched
 from sparsegate.parity.records import Status, StressRecord
 from sparsegate.parity.rules import Rules
@@ -137,11 +137,14 @@ class Stress:
     def _compare(self, case: Case, outputs: Floats) -> tuple[NDArray[np.bool_], NDArray[np.bool_], Floats]:
         """Which decisions differ, which count (under a ranking, those in a basket), and the error of each output."""
         unusable = np.asarray(~np.isfinite(outputs).all(1))
-        usable = np.where(unusable[:, None], case.dense_outputs, outputs)
+        errors = self._errors(case, outputs)
+        # Scores that saturate out here tie, and rounding alone would rank them.
+        rounded = (errors.max(1) <= FLOAT_TOLERANCE) & self.rules.decision.ranks
+        usable = np.where((unusable | rounded)[:, None], case.dense_outputs, outputs)
         rule, dense = self.rules.decision, self._decide(case, case.dense_outputs)
         decides = unusable | rule.differ(dense, 0) | (not rule.ranks)
         wrong = unusable | (decides & rule.differ(self._decide(case, usable), dense))
-        return wrong, decides, self._errors(case, outputs)
+        return wrong, decides, errors
 
     def _decide(self, case: Case, outputs: Floats) -> Positions:
         """A made-up sample keeps the quotes of the row that it was made from, or takes a place in a real ranking."""

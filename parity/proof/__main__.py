@@ -62,6 +62,14 @@ def good() -> Table:
     return Table("Good engines pass", header, rows, ())
 
 
+def rankings() -> Table:
+    rows = [
+        [*(f"{size:,}" for size in sizes), *(f"{share:.1%}" for share in rates.good_rankings(*sizes, RUNS // 10))]
+        for sizes in ((30, 1, 1000), (30, 5, 250), (300, 10, 250), (300, 50, 250))
+    ]
+    return Table("Good rankings pass", ["Symbols", "Top", "Days", "Overlap", "Passes", "Fails"], rows, ())
+
+
 def scale() -> Table:
     rows = []
     for count in (30_000, 3_000_000, 10_000_000):
@@ -79,7 +87,7 @@ def scale() -> Table:
 
 
 PARTS: dict[str, Callable[[], Table]] = {
-    part.__name__: part for part in (broken, the_open, false_passes, persistent, retries, good, scale)
+    part.__name__: part for part in (broken, the_open, false_passes, persistent, retries, good, rankings, scale)
 }
 
 if __name__ == "__main__":

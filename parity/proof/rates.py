@@ -18,6 +18,7 @@ from sparsegate.parity.proof.world import (
     SIGNAL,
     at_the_open,
     compressed,
+    draw_bars,
     draw_market,
     logits,
     one_hot,
@@ -25,6 +26,7 @@ from sparsegate.parity.proof.world import (
     runs_of_errors,
     train,
 )
+from sparsegate.parity.rules import DecisionSettings, Rules
 
 RUN_LENGTHS = (1, 20, 100)
 # Such a candidate cannot be told from the dense model, so no gate could do better than this on the last three checks.
@@ -111,6 +113,20 @@ def good_passes(rows: int, runs: int, symbols: int = 1, days: int = 1) -> tuple[
         passed.append([not _missed(judge, outputs) for judge, outputs in tried])
     as_classes, as_score, good = np.mean(passed, 0)
     return float(as_classes), float(as_score), float(good)
+
+
+def good_rankings(symbols: int, top: int, days: int, runs: int) -> tuple[float, float, float]:
+    """For a ranking with slight noise: its mean basket overlap, how often it passes, and how often it fails."""
+    seen, rules = [], Rules(DecisionSettings(top=top))
+    for run in range(runs):
+        rng = np.random.default_rng([top, days, run])
+        market = draw_bars(symbols, days, rng)
+        dense = market.features @ train(rng)[:, None]
+        outputs = dense + 0.01 * rng.standard_normal(dense.shape, np.float32)
+        found = Judge(market, np.arange(len(market)), dense, rules).judge(outputs)
+        seen.append([found.agreement, found.status == "pass", found.status == "fail"])
+    overlap, passed, failed = np.mean(seen, 0)
+    return float(overlap), float(passed), float(failed)
 
 
 def refusals_at_the_open(rows: int, runs: int, noises: Sequence[float]) -> list[tuple[float, float]]:

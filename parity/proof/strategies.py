@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from pandas import DataFrame
 
+from sparsegate.parity.data.arrays import Indices
 from sparsegate.parity.data.market import Floats, Market
 from sparsegate.parity.proof import world
 from sparsegate.parity.proof.world import TICK
@@ -99,8 +100,8 @@ def _rankings(market: Market, score: Floats, rng: np.random.Generator) -> Iterat
     rank, day = (sections.for_rows(values) for values in (sections.ranks(score[sections.places]), sections.number))
     by_rank = np.lexsort((rank, day))
 
-    def score_at(other: Positions) -> Floats:
-        return score[by_rank[sections.edges[day] + other]]
+    def score_at(other: Indices) -> Floats:
+        return score.take(by_rank[sections.edges[day] + other])
 
     next_ten = score_at(np.where(rank < 2 * TOP, (rank + TOP) % (2 * TOP), rank))
     engines = {

@@ -45,9 +45,11 @@ class UserRule:
             for own in second
         )
 
-    def __call__(self, outputs: Floats, frame: "DataFrame | None") -> Positions:
+    def __call__(self, outputs: Floats, frame: "DataFrame | None", held: Positions | None = None) -> Positions:
         """On copies, which it may change, and which lead to no other rows."""
-        book = [] if frame is None else [frame.reset_index(drop=True).copy()]
+        book = [] if frame is None else [frame.set_axis(range(len(frame))).copy()]
+        if book and held is not None:
+            book[0][POSITION] = held
         try:
             answer = np.asarray(self._function(outputs.copy(), *book), np.float64)
         except (Exception, SystemExit) as error:
@@ -79,7 +81,7 @@ class UserRule:
         outputs, stretch, book = outputs[sections.places], stretch[sections.places], book[sections.places]
         positions, frame, symbols = np.empty(len(outputs)), self.frame(book), book.market.symbol[book.rows[:]]
         for now in sections:
-            held = {POSITION: holdings.of(symbols[now], stretch[now])}
-            positions[now] = self(outputs[now], None if frame is None else frame.iloc[now].assign(**held))
+            held = holdings.of(symbols[now], stretch[now])
+            positions[now] = self(outputs[now], None if frame is None else frame.iloc[now], held)
             holdings.take(symbols[now], stretch[now], positions[now])
         return sections.for_rows(positions)

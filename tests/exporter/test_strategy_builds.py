@@ -9,6 +9,7 @@ import torch
 from small_job import Project, run
 
 from sparsegate import engines
+from sparsegate.parity.data import arrays
 from sparsegate.parity.proof import world
 
 pytestmark = pytest.mark.slow
@@ -103,6 +104,12 @@ def test_auto_chooses_by_baskets_and_offers_no_fast_tier(tmp_path):
     assert "fast" not in [tier["name"] for tier in verdict["tiers"]]
     assert all(own["agreement"] >= 0.95 for own in verdict["candidates"] if own["status"] == "pass")
     assert any("Basket overlap" in own["note"] for own in verdict["candidates"])
+
+
+def test_a_ranking_is_built_from_a_sample_of_long_data_with_folds(tmp_path, monkeypatch):
+    monkeypatch.setattr(arrays, "CHUNK_ROWS", 4000)
+    built = project_with(tmp_path, "top = 4\nbottom = 4\n[build]\nwalk_forward = 2").build("--recipe", "int8")
+    assert (built.code, "took a sample" in built.text, "Folds" in built.text) == (0, True, True), built.text
 
 
 @pytest.mark.parametrize(

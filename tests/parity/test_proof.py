@@ -76,6 +76,11 @@ def test_many_symbols_or_days_do_not_refuse_a_good_engine(spread, runs):
     assert min(rates.good_passes(60_000, runs, **spread)) >= 0.99
 
 
+def test_a_ranking_with_slight_noise_is_never_failed():
+    _, passed, failed = rates.good_rankings(30, 5, 250, runs=10)
+    assert (passed >= 0.8, failed) == (True, 0)
+
+
 def test_few_rows_of_persistent_features_are_no_evidence():
     counting_rows, by_default = rates.persistent_false_passes(3000, 40)
     assert (counting_rows > 0.25, by_default) == (True, 0)

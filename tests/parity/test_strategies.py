@@ -246,6 +246,13 @@ def test_the_stress_fails_an_engine_whose_decisions_differ_only_far_out(tmp_path
         assert {"decisions" in record.reason for record in records if record.status == "fail"} == reasons
 
 
+def test_the_stress_does_not_rank_the_rounding_of_scores_that_saturate():
+    market, rows, _ = bars()
+    stress = Stress(Samples(market, rows, 1, (3,)), lambda samples: np.tanh(scores(samples)), TOP)
+    for case in stress.cases(stress.envelope):
+        assert stress.judge("cpu", case, noisy(case.dense_outputs, 1e-7), stress.envelope, True).status == "pass"
+
+
 def test_a_sample_for_a_ranking_keeps_whole_times_from_first_to_last():
     market, rows, _ = bars(20, 1000)
     sample = sample_times(market, rows, 4000, 20)
