@@ -21,11 +21,14 @@ class Scorer:
         self.rule, from_prices = rules.decision, rules.labels.from_prices
         self.by_class = not from_prices and bool(self.rule.positions or rules.labels.classes)
         self.by_score = self.rule.reads_score and not from_prices
+        self.held_only = self.rule.ranks and from_prices  # leaving a symbol out does not say that it will stay still
         self.truth = computed(lambda part: self._truth(market, part, rules), rows)
         if extent(self.truth)[1] == UNKNOWN:
             self.definition = ""
         elif from_prices:
-            self.definition = describe_directions(rules.labels, rules.label_horizon)
+            self.definition = (
+                describe_directions(rules.labels, rules.label_horizon) + ", for the symbols held" * self.held_only
+            )
         elif self.by_class:
             self.definition = "the classes in the data's label column"
         else:
@@ -39,9 +42,13 @@ class Scorer:
         right, both = np.zeros((2, classes))
         for chunk in chunks(len(outputs)):
             known = (truth := self.truth[chunk]) != UNKNOWN
+            if self.held_only:
+                known &= self.rule.differ(positions[chunk], 0)
             truth, predicted = truth[known], self._predicted(outputs[chunk], positions[chunk])[known]
             right += np.bincount(truth[truth == predicted], minlength=classes)
             both += np.bincount(truth, minlength=classes) + np.bincount(predicted, minlength=classes)
+        if not both.any():
+            return None, None
         return float(2 * right.sum() / both.sum()), float(np.mean(2 * right[both > 0] / both[both > 0]))
 
     def _truth(self, market: StoredMarket, rows: Rows, rules: Rules) -> NDArray[np.int16]:

@@ -20,7 +20,7 @@ from sparsegate.parity.gate.rule_checks import check_rule
 from sparsegate.parity.gate.stress import Stress
 from sparsegate.parity.proof import strategies, world
 from sparsegate.parity.report import coverage
-from sparsegate.parity.rules import DecisionSettings, Rules
+from sparsegate.parity.rules import DecisionSettings, LabelSettings, Rules
 from sparsegate.parity.verdict import PathResult, conclude
 
 TOP = Rules(DecisionSettings(top=5))
@@ -181,6 +181,13 @@ def test_overlap_and_rank_correlation_match_pandas_and_are_reported():
     assert baskets.least_rank_correlation == pytest.approx(min(correlations))
     verdict = conclude([PathResult(target="cpu", path="batch 1", judgement=judgement)], TOP)
     assert f"differing {baskets.differing:.1%} of 200 baskets" in dict(coverage.summary(verdict))["Baskets"]
+
+
+def test_a_ranking_s_accuracy_is_that_of_its_baskets():
+    market, rows, outputs = bars()
+    judge = Judge(market, rows, outputs, replace(TOP, labels=LabelSettings(threshold=0)))
+    moves = pd.Series(market.mid).groupby(market.symbol).diff(-1)[judge.dense.positions > 0].dropna()
+    assert judge.judge(outputs).details.dense.accuracy == pytest.approx((moves < 0).mean())
 
 
 def test_times_with_nothing_to_choose_do_not_dilute_the_overlap():
