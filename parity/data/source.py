@@ -136,6 +136,8 @@ class Source:
         if not batches[0].start or (read.values != NO_TIME).any():
             self.clocks.add(read.clock)
             self.zone = read.zone
+        if read.day_first is not None:  # it holds for the rest of the file
+            self.settings = self.settings.model_copy(update={"day_first": read.day_first})
         return read.values
 
     def blocks(

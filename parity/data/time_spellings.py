@@ -39,6 +39,7 @@ class Times:
     values: NDArray[np.int64]  # NO_TIME where the cell is empty
     clock: Clock
     zone: str = "UTC"  # an IANA name, or an offset such as +09:00
+    day_first: bool | None = None  # where some date can be read in only one order
 
     def plus(self, nanoseconds: NDArray[np.int64] | np.int64) -> NDArray[np.int64]:
         return np.where((self.values == NO_TIME) | (nanoseconds == NO_TIME), NO_TIME, self.values + nanoseconds)
@@ -111,10 +112,11 @@ def spelled_times(cells: pa.Array, day_first: bool | None, table: Table, column:
     order = "day" if day_first else "month"
     refuse(unread[day_first], f"cannot have its {order} first, as other rows or [data] day_first say")
     values = Times(days[day_first], "no zone").plus(of_day)
+    shown = day_first if unread[not day_first].any() else None
     if not zoned.any():
-        return Times(values, "no zone")
+        return Times(values, "no zone", day_first=shown)
     refuse(~zoned, "has no time zone, and other rows have one")
-    return Times(values, "zoned", _last_zone(cells)) if offset.any() else Times(values, "utc")
+    return Times(values, "zoned", _last_zone(cells), shown) if offset.any() else Times(values, "utc", day_first=shown)
 
 
 def integers(cells: pa.Array) -> NDArray[np.int64]:

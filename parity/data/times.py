@@ -42,7 +42,7 @@ def read_times(columns: dict[str, pa.Array], table: Table, settings: DataSetting
         day = pd.to_datetime("-".join(dates[-1]) if dates else "1970-01-01", errors="coerce")
         times = Times(times.plus(np.int64(day.value)), "no zone")
     if times.clock == "no zone" and settings.timezone:
-        return _localized(times.values, settings.timezone, table)
+        return _localized(times, settings.timezone, table)
     return replace(times, zone=settings.timezone or times.zone)
 
 
@@ -63,13 +63,13 @@ def _date_and_time(columns: dict[str, pa.Array], table: Table, settings: DataSet
         return date
     if time.clock != "time of day" or date.clock == "time of day" or (wall.dropna() != wall.dropna().normalize()).any():
         raise misfit
-    values = midnights.plus(time.values)
-    return _localized(values, date.zone, table) if date.clock == "zoned" else Times(values, date.clock)
+    times = replace(date, values=midnights.plus(time.values))
+    return _localized(times, date.zone, table) if date.clock == "zoned" else times
 
 
-def _localized(wall: NDArray[np.int64], zone: str, table: Table) -> Times:
+def _localized(times: Times, zone: str, table: Table) -> Times:
     """In the hour that autumn repeats, the rows after the clock steps back are the later ones."""
-    naive = pd.DatetimeIndex(wall.view("M8[ns]"))
+    wall, naive = times.values, pd.DatetimeIndex(times.values.view("M8[ns]"))
     values = nanoseconds(naive.tz_localize(zone, ambiguous="NaT", nonexistent="NaT")).copy()
     unsettled = np.flatnonzero((values == NO_TIME) & (wall != NO_TIME))
     new_run = (np.diff(unsettled) > 1) | (abs(np.diff(wall[unsettled])) > DAY)
@@ -87,7 +87,7 @@ def _localized(wall: NDArray[np.int64], zone: str, table: Table) -> Times:
                 "Check [data] timezone, or write the times with their offsets"
             )
         values[run] = nanoseconds(settled)
-    return Times(values, "zoned", zone)
+    return replace(times, values=values, clock="zoned", zone=zone)
 
 
 def _column(cells: pa.Array, table: Table, column: str, settings: DataSettings) -> Times:

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 from books import assert_holds, book, read
 
-from sparsegate.parity.data import arrays, passes
+from sparsegate.parity.data import arrays, columnar, passes
 from sparsegate.parity.data.read import open_market
 from sparsegate.parity.data.settings import DataSettings
 from sparsegate.parity.errors import BadInput
@@ -100,6 +100,17 @@ def test_two_ticks_at_one_time_in_the_repeated_hour_are_not_set_an_hour_apart():
     times = [*pd.date_range("2024-11-03 00:59", periods=38, freq="s"), *[pd.Timestamp("2024-11-03 01:30")] * 2]
     with pytest.raises(BadInput, match="does not show on which side"):
         read(book().assign(ts=times), timezone="America/New_York")
+
+
+@pytest.mark.parametrize("spelling", ["%d/%m/%Y", "%m/%d/%Y"])
+@pytest.mark.parametrize("time", ["ts", ["day", "clock"]])
+def test_a_date_that_shows_its_order_settles_all_later_chunks(monkeypatch, time, spelling):
+    frame = book(288).assign(ts=pd.date_range("2024-01-31", periods=288, freq="h", tz="Asia/Tokyo"))
+    day, clock = frame.ts.dt.strftime(spelling), frame.ts.dt.strftime("%H:%M")
+    monkeypatch.setattr(arrays, "CHUNK_ROWS", 20)
+    monkeypatch.setattr(columnar, "BATCH_ROWS", 10)
+    spelled = frame.assign(ts=day + " " + clock, day=day, clock=clock)
+    assert_holds(read(spelled, time=time, timezone="Asia/Tokyo"), frame)
 
 
 def test_a_nan_is_the_largest_value_in_any_chunk(monkeypatch):
