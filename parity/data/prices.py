@@ -23,6 +23,7 @@ BURST = 8  # leaps within a block
 UNDONE = 0.1  # of a leap, left over after the leap back
 STRAY_ROWS, STRAY_SHARE = 3, 0.02
 BLOCK = 64  # rows: too few for two books' prices to drift through each other
+RETURNS, BOUNCES = 6, 3  # to another cluster of prices within a block, which lies that many spreads away
 TINY = 1e-30
 MINUTE = 60 * 10**9
 
@@ -89,6 +90,8 @@ def find_leaps(times: NDArray[np.int64], bid: Prices, ask: Prices) -> Leaps:
     # Both sides must leap: a spread that widens and narrows again is one market.
     whole = ~paired & (share > LEAP_SHARE) & (abs(leap) > 10 * np.maximum(spread[at - 1], spread[at]))
     repeated = at[whole][_back_and_forth(at[whole], leap[whole])]
+    if spread[blocks].any():  # a thin market's bars bounce like this
+        repeated = np.union1d(repeated, np.setdiff1d(_between_clusters(mid, np.maximum(spread, tick)), at[paired]))
     impossible = np.union1d(repeated, at[paired])
     return Leaps(stray, repeated, int(impossible[0]) if len(impossible) > max(len(mid) / 50, 20) else None)
 
@@ -109,6 +112,18 @@ def _back_and_forth(at: Rows, leap: Prices) -> Mask:
     return found
 
 
+def _between_clusters(mid: Prices, spread: Prices) -> Rows:
+    """The leaps in and beside every block that lies in clusters. Two books may be mixed for one hour of a long day."""
+    size = min(BLOCK, len(mid))
+    blocks = np.arange(0, len(mid), size).clip(max=len(mid) - size)[:, None] + np.arange(size)
+    bounce = spread[blocks].max(axis=1)
+    far = abs(np.diff(mid, prepend=mid[0]))[blocks] > BOUNCES * bounce[:, None]
+    mixed = far.sum(axis=1) >= RETURNS
+    mixed[mixed] = _in_clusters(mid[blocks[mixed]], bounce[mixed])
+    near = np.convolve(mixed, np.ones(3))[1:-1] > 0
+    return blocks[far & near[:, None]]
+
+
 def _in_clusters(mid: Prices, bounce: Prices) -> Mask:
     """For each block, whether it keeps returning to groups of prices with a void between them that no step explains."""
     order = np.argsort(mid, axis=1)
@@ -120,7 +135,7 @@ def _in_clusters(mid: Prices, bounce: Prices) -> Mask:
     by_cluster = np.argsort(cluster, axis=1, kind="stable")
     within = np.diff(np.take_along_axis(cluster, by_cluster, axis=1)) == 0
     own_step = _median_move(abs(np.diff(np.take_along_axis(mid, by_cluster, axis=1))) * within)
-    found: Mask = (returns >= 6) & (widest > 10 * own_step) & (widest > 3 * bounce)
+    found: Mask = (returns >= RETURNS) & (widest > 10 * own_step) & (widest > BOUNCES * bounce)
     return found
 
 

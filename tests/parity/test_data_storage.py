@@ -96,6 +96,20 @@ def test_a_book_that_trades_below_zero_does_so_in_every_chunk(monkeypatch):
     assert_holds(read(frame), frame)
 
 
+@pytest.mark.parametrize("apart", [0.2, 0.5, 30])
+def test_two_books_that_are_mixed_for_a_short_while_are_never_traded_as_one(apart):
+    rng = np.random.default_rng(0)
+    bid = 100 + rng.integers(-1, 2, 40_000).cumsum() / 100
+    bid[20_000:21_000] += apart * rng.integers(0, 2, 1000)
+    frame = book(len(bid)).assign(bid=bid, ask=bid + 0.01)
+    with pytest.raises(BadInput, match="cannot be one market"):
+        read(frame[20_000:21_000])
+    market = read(frame)
+    assert abs(np.diff(market.mid))[np.diff(market.segment) == 0].max() < 0.1
+    assert not np.diff(market.segment[:20_000]).any()
+    assert not np.diff(market.segment[-18_000:]).any()
+
+
 def test_two_ticks_at_one_time_in_the_repeated_hour_are_not_set_an_hour_apart():
     times = [*pd.date_range("2024-11-03 00:59", periods=38, freq="s"), *[pd.Timestamp("2024-11-03 01:30")] * 2]
     with pytest.raises(BadInput, match="does not show on which side"):
