@@ -121,7 +121,7 @@ def _between_clusters(mid: Prices, spread: Prices) -> Rows:
     mixed = far.sum(axis=1) >= RETURNS
     mixed[mixed] = _in_clusters(mid[blocks[mixed]], bounce[mixed])
     near = np.convolve(mixed, np.ones(3))[1:-1] > 0
-    return blocks[far & near[:, None]]
+    return np.asarray(blocks[far & near[:, None]])
 
 
 def _in_clusters(mid: Prices, bounce: Prices) -> Mask:

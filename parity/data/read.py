@@ -41,7 +41,7 @@ def _read(
     name, tables = _tables(settings, root, source)
     sources = [Source(table, settings) for table in tables]
     # A file with no rows, such as a holiday's, does not show which of its columns are numbers.
-    sources = [one for one in sources if one.inputs or next(one.table.batches([one.bid]), None)] or sources
+    sources = [one for one in sources if one.inputs or any(one.table.batches([one.bid]))] or sources
     _refuse_other_columns(sources)
     first = sources[0]
     reading = JoinedTables(sources, settings, name, budget(name, settings, len(first.inputs)))
