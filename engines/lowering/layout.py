@@ -98,7 +98,7 @@ def in_order_of(view: View, values: Array) -> Array:
 
 
 def per_sample(node: Node, samples: Array) -> Array:
-    if (samples != samples[0]).any():
+    if not all(np.array_equal(samples[0], other, equal_nan=True) for other in samples[1:]):
         raise node.refuse(MIXES_SAMPLES)
     return np.asarray(samples[0])
 

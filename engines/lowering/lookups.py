@@ -42,6 +42,8 @@ def scatter_by_features(node: Node) -> View:
     if how not in ("none", "add"):
         raise node.refuse(f"has reduction={how}, which the native engines do not run")
     data, numbers, updates = (moved(one, lambda values: np.moveaxis(values, axis, -1)) for one in node.operands())
+    if shape_of(numbers)[:-1] != shape_of(data)[:-1]:
+        raise node.refuse("writes by an index that depends on the features, and covers only part of its other axes")
     every = np.arange(shape_of(data)[-1])
     numbers = _rows(node, every, numbers)
     numbers, updates = (moved(one, lambda values: values[..., None, :]) for one in (numbers, updates))

@@ -117,6 +117,9 @@ GRAPHS = {
     "bounds by channel": lambda w, x: w.node("Min", VECTOR, w.node("Max", x, -VECTOR[::-1])),
     "near gelu": lambda w, x: erf_gelu(w, x, root=1.42),
     "a floor just over zero": lambda w, x: w.node("Log", w.node("Max", x, 1e-12)),
+    "NaN as a mark": lambda w, x: w.node(
+        "Cast", w.node("IsNaN", w.node("Where", w.node("Less", x, 0.0), np.full(8, np.nan), x)), to=1
+    ),
     "near silu": lambda w, x: w.node("Mul", x, w.node("Sigmoid", w.node("Mul", x, 1.702))),
 }
 REFUSED = {
@@ -127,6 +130,16 @@ REFUSED = {
     r"\(Softmax\) mixes": lambda w, x: w.node("Softmax", x, axis=0),
     "another batch size": lambda w, x: w.node("Mul", x, w.node("Cast", w.node("Size", x), to=1)),
     "every batch size": lambda w, x: w.node("Reshape", x, [2, 8]),
+    "covers only part": lambda w, x: w.node(
+        "Flatten",
+        w.node(
+            "ScatterElements",
+            y := w.node("Reshape", x, [-1, 2, 4]),
+            w.node("ArgMax", part := w.node("ReduceMax", y, [1]), axis=2),
+            w.node("ReduceMax", part, [2]),
+            axis=2,
+        ),
+    ),
     "float16": lambda w, x: w.node("Cast", w.node("Cast", x, to=10), to=1),
     "symmetric": lambda w, x: w.node("DequantizeLinear", w.node("QuantizeLinear", x, 0.1, np.int8(3)), 0.1, np.int8(3)),
     "does not undo": lambda w, x: w.node("DequantizeLinear", w.node("QuantizeLinear", x, 0.1, np.int8(0)), 0.2),
