@@ -99,6 +99,14 @@ def best_single(outcomes: list[Outcome]) -> Outcome:
     return best([outcome for outcome in outcomes if not outcome.variant.fast])
 
 
+def main_tier(outcomes: list[Outcome]) -> Outcome:
+    """For a fast tier to hand over to. 2:4 is worth a little speed here, since a GPU host builds from that model."""
+    leader = best_single(outcomes)
+    sparse = [outcome for outcome in outcomes if outcome.variant.recipe == Recipe(two_four=True)]
+    rival = best_single([outcomes[0], *sparse])
+    return rival if rival is not outcomes[0] and rival.latency <= MOST_P99 * leader.latency else leader
+
+
 def search(job: Job, compressor: Compressor, tiering: Tiering, targets: list[str]) -> Candidate:
     """The choice is a stage too: timings vary, and a rerun must not bring another file to the gate."""
     rows, cache = job.split.selection, compressor.cache
@@ -138,10 +146,10 @@ class Search:
         sparse = self._hopeful(Recipe(two_four=True))
         self._improve(sparse)
         # A fast tier comes before the narrow models, most of which then cannot win and need not be made.
-        self._add_fast_tier(main := best_single(self.outcomes))
+        self._add_fast_tier(main := main_tier(self.outcomes))
         self._improve(self._narrow(with_two_four=bool(sparse)))
-        if best_single(self.outcomes) is not main:
-            self._add_fast_tier(best_single(self.outcomes))
+        if main_tier(self.outcomes) is not main:
+            self._add_fast_tier(main_tier(self.outcomes))
         self._write(winner := self._confirmed(), folder)
         if winner.variant.fast or winner.status != "pass":
             (folder / RESERVE).mkdir()

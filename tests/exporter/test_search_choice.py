@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.pipeline.candidate import Variant
 from sparsegate.exporter.pipeline.evaluator import likely_to_pass
-from sparsegate.exporter.pipeline.search import Outcome, best
+from sparsegate.exporter.pipeline.search import Outcome, best, main_tier
 from sparsegate.parity.gate.bounds import Interval
 from sparsegate.parity.gate.checks import check
 
@@ -57,3 +58,9 @@ def test_a_fast_tier_wins_only_if_its_p99_stays_near_that_of_the_best_single_mod
 def test_only_a_bound_on_pnl_may_be_in_doubt_and_only_a_little(key, pnl, likely):
     found = check("", key, "money", Interval(*pnl), "within", 1.0)
     assert likely_to_pass(SimpleNamespace(status=found.status, checks=[found])) == likely
+
+
+@pytest.mark.parametrize(("latency", "status", "stays"), [(46, "pass", True), (50, "pass", False), (40, "fail", False)])
+def test_the_main_tier_stays_two_four_where_that_passes_and_is_nearly_as_fast(latency, status, stays):
+    int8, sparse = outcome(40, 1000), replace(outcome(latency, 500, status), variant=Variant(Recipe(two_four=True)))
+    assert main_tier([DENSE, int8, sparse]) is (sparse if stays else int8)
