@@ -101,7 +101,7 @@ def _rankings(market: Market, score: Floats, rng: np.random.Generator) -> Iterat
     by_rank = np.lexsort((rank, day))
 
     def score_at(other: Indices) -> Floats:
-        return score.take(by_rank[sections.edges[day] + other])
+        return np.asarray(score[by_rank[sections.edges[day] + other]])
 
     next_ten = score_at(np.where(rank < 2 * TOP, (rank + TOP) % (2 * TOP), rank))
     engines = {
