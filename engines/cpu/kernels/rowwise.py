@@ -53,7 +53,7 @@ def lookup(op: g.Lookup, place: Place, step: Step) -> Value:
         missed.value |= (~inside).bits()
         found = table.at(inside.select(number, 0).convert("fptosi", I64) * (size * 4))
         ir.copy(step.target.row(row).at(offset * size), found, size, step.lanes)
-    return missed.value
+    return ir.as_value(missed.value)
 
 
 def activate(activation: g.Activation, size: int, step: Step) -> None:
