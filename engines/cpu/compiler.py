@@ -60,7 +60,7 @@ class Compiled:
 
     def record_self_test(self, samples: Floats) -> None:
         """Keep the outputs that this host gives. A sample that the engine refuses is left out."""
-        engine, answers, samples = self.engine(), {}, samples.copy()
+        engine, answers, samples = self.engine(), dict[int, Floats](), samples.copy()
         for number, sample in enumerate(samples):
             if self._options.state and not answers:  # the first also goes through a new stream
                 sample[-self._options.state :] = 0

@@ -25,7 +25,7 @@ def items_of(returned: object) -> dict[Any, Any]:
     items: dict[Any, Any] = {}
     for key, item in returned.items() if isinstance(returned, Mapping) else enumerate(returned):
         inner = items_of(item) if isinstance(item, Distribution) else {}
-        items |= {f"{key}.{name}": value for name, value in inner.items()} or {key: item}
+        items.update([(f"{key}.{name}", value) for name, value in inner.items()] if inner else [(key, item)])
     return items
 
 

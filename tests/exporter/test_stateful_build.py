@@ -99,3 +99,39 @@ def test_an_error_that_only_builds_up_is_refused(project, chunk, monkeypatch):
     assert "Decision agreement" in ran.text
     assert "raised" not in ran.text
     assert (job.market is job.stored) == (chunk > ROWS)
+
+
+class Holds(Averages):
+    def __init__(self):
+        super().__init__()
+        self.hour = nn.Embedding(6, 1)
+
+    def forward(self, x, hour, held, average=None):
+        score, average = super().forward(x, average)
+        return score + 0.05 * self.hour(hour) + 0.1 * held, average
+
+
+@pytest.mark.slow
+def test_an_ensemble_with_a_category_and_its_position_is_released_by_default(project):
+    book = pd.read_parquet(project.book).assign(hour=np.arange(ROWS) // 50 % 6)
+    book.to_parquet(project.book)
+    members = [Holds().requires_grad_(False) for _ in range(2)]
+    for member, path in zip(members, (project.checkpoint, project.folder / "other.pt"), strict=True):
+        torch.save(member.state_dict(), path)
+    keys = """inputs = { x = "f_*", hour = { columns = "hour", integer = true }, held = ["@position"] }
+    ensemble = ["*.pt"]
+    average = "outputs"
+    """
+    text = project.config.read_text().replace(":Averages", ":Holds").replace('features = "f_*"', "")
+    project.config.write_text(text.replace("input_shape = [4]", keys) + "[build]\nsearch_minutes = 0.001\n")
+    ran = project.build("--target", "cpu")
+    assert ran.code == 0, ran.text
+
+    engine = engines.load(project.out)
+    stream, held, states, same = engine.stream(), 0.0, [None, None], []
+    for row in torch.tensor(book[list(engine.feature_names)].to_numpy("f")[:GAP, None]):
+        inputs = row[:, :4], row[:, 4].long(), torch.tensor([[held]])
+        scores, states = zip(*(member(*inputs, own) for member, own in zip(members, states, strict=True)), strict=True)
+        held = float((score := sum(scores) / 2).sign() * (score.abs() > 0.3))
+        same.append(engine.decide(stream.push(row[0].numpy())) == held)
+    assert np.mean(same) > 0.98
