@@ -119,6 +119,8 @@ def _gate_and_release(
         variant = candidate.metadata.variant
         remade = variant if variant and (variant.recipe or variant.fast) else None
         folded = walk_forward(job, folds, remade, chosen.names, cache, progress) if remade else ()
+        if job.config.build.walk_forward and not folds:
+            notes.append("No walk-forward fold was run, since --from compresses nothing.")
         verdict = gate.conclude(chosen, notes, walk_forward=list(folded))
 
         progress("Writing the report", 0)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, cycle
 from typing import Self
 
 import numpy as np
 
-from sparsegate.engines.engine import Engine
+from sparsegate.engines.engine import Engine, Stream
 from sparsegate.engines.errors import BadFeatures
 from sparsegate.engines.timing import Runner, Timing, batches_of, measure, replay, summarize
 from sparsegate.exporter.job import Job
@@ -136,6 +136,21 @@ def _outputs_or_nan(run: Run, case: Case) -> Floats:
     return outputs
 
 
+class SometimesPrepared:
+    """A stream as a quote loop drives it, with time to prepare for some rows and not for others."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._has_time = stream, cycle((True, True, False, True, False))
+
+    def reset(self) -> None:
+        self._stream.reset()
+
+    def push(self, row: Floats) -> Floats | None:
+        if next(self._has_time):
+            self._stream.prepare()
+        return self._stream.push(row)
+
+
 def quickest_path(engine: Engine) -> Run:
     if engine.options.window > 1 and (stream := engine.stream()).reason is None:
         return partial(run_streamed, stream)
@@ -150,7 +165,7 @@ def paths_of(engine: Engine, sizes: Sequence[int]) -> dict[str, Run]:
     paths, stream = {f"batch {size}": batched(size) for size in sorted({1, *sizes})}, engine.stream()
     # A stream with a state cannot start among the samples, so the gate's runner takes it from the last gap.
     if (engine.options.window > 1 or stream.reason is None) and not engine.options.state:
-        paths["stream"] = partial(run_streamed, stream)
+        paths["stream"] = partial(run_streamed, SometimesPrepared(stream))
     return paths
 
 

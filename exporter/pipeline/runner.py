@@ -13,7 +13,7 @@ from sparsegate.exporter.chunked import ChunkedSamples, EngineFiles
 from sparsegate.exporter.cluster import Cluster
 from sparsegate.exporter.job import Job, run_module
 from sparsegate.exporter.monitor.served import Served
-from sparsegate.exporter.pipeline.evaluator import paths_of, quickest_path
+from sparsegate.exporter.pipeline.evaluator import SometimesPrepared, paths_of, quickest_path
 from sparsegate.exporter.progress import Progress
 from sparsegate.parity.data.arrays import Array, Derived, Indices, Range, computed, highest, thinned
 from sparsegate.parity.data.market import Floats, Samples
@@ -63,7 +63,8 @@ class Runner:
         """By default through the engine's quickest path, and on every row."""
         if self.job.options.state and path in (None, "stream"):
             rows = self.rows if places is None else self.rows[places]
-            return stream_carried(files.engine.stream(), self.job.fed_stored, rows, partial(self.progress, stage))
+            stream = SometimesPrepared(files.engine.stream())
+            return stream_carried(stream, self.job.fed_stored, rows, partial(self.progress, stage))
         samples = self.samples if places is None else replace(self.samples, rows=self.rows[places])
         return samples.map(partial(_run, files, path), partial(self.progress, stage), files.target not in ON_THE_CPU)
 

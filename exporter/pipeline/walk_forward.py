@@ -15,6 +15,7 @@ from sparsegate.exporter.pipeline.tiers import Tiering
 from sparsegate.exporter.progress import Progress
 from sparsegate.parity.data.splits import StoredSplit, rolling
 from sparsegate.parity.gate.audit import FoldAudit
+from sparsegate.parity.gate.results import worst_status
 from sparsegate.parity.verdict import PathResult
 
 
@@ -39,8 +40,11 @@ def walk_forward(
         job.ledger.look(look)  # a fold shows the gate's rows to one more file
         runner = Runner(job, fold.gate, report)
         audit = FoldAudit(job.stored, fold.gate, runner.dense_outputs, job.rules, unseen=job.unseen)
+        statuses = []
         for target in targets:
             with trial_engine(spec, target) as engine:
                 judgement = audit.judge(runner.run(EngineFiles(spec, target, engine), f"Judging {target}"))
             job.ledger.add_trial(candidate.sha256, candidate.metadata.recipe, look.time_range, judgement)
+            statuses.append(judgement.status)
             yield PathResult(target=target, path=name, judgement=judgement)
+        job.ledger.conclude(look, worst_status(statuses))

@@ -13,6 +13,7 @@ from sparsegate.engines.errors import Unsupported
 from sparsegate.engines.gpu import tensorrt
 from sparsegate.engines.onnx_runtime import OnnxRuntime
 from sparsegate.engines.release import Release
+from sparsegate.engines.windows import WholeWindows
 from sparsegate.exporter.compress.recipe import Recipe
 from sparsegate.exporter.demo import DemoModel
 from sparsegate.exporter.pipeline import walk_forward
@@ -140,6 +141,22 @@ def test_an_engine_is_not_blamed_for_earlier_rows_on_which_the_dense_model_overf
     assert (ran.code, "the dense model's own outputs" in ran.text) == (2, True), ran.text
 
 
+def test_a_stream_that_is_wrong_once_it_has_prepared_fails(project, monkeypatch):
+    class Stale(WholeWindows):
+        sign = 1
+
+        def prepare(self):
+            self.sign = -1
+
+        def push(self, row):
+            outputs, self.sign = self.sign * super().push(row), 1
+            return outputs
+
+    monkeypatch.setattr(OnnxRuntime, "stream", lambda engine: Stale(engine, None))
+    verdict = gated(project, project.out)
+    assert [path.path for path in verdict.paths if path.judgement.status == "fail"] == ["stream"]
+
+
 def test_another_rule_is_a_further_look_and_another_model_is_not(project):
     assert gated(project, project.out).looks == 1
     rule = '[-1, 0, 1]\noutputs = "logits"\nmin_confidence = 0.4'
@@ -199,3 +216,5 @@ def test_folds_remake_the_variant_that_auto_chose_and_a_failing_one_blocks(proje
     found = [(fold["target"], fold["judgement"]["status"] == "fail") for fold in folds]
     assert found == [("cpu", False), ("onnxruntime", False), ("cpu", True), ("onnxruntime", True)]
     assert run("verify", project.out).code == 0
+    assert gated(project, dense_model(project)).earlier[-1].status == "fail"
+    assert "No walk-forward fold was run" in project.build("--from", project.out, "--replace", *ONNXRUNTIME).text
