@@ -11,7 +11,7 @@ from sparsegate.parity.proof.broken_engines import gate_broken_engines, gate_oth
 from sparsegate.parity.report.render import Table, as_markdown
 from sparsegate.parity.verdict import worst_checks
 
-RUNS = 1000
+RUNS, WHOLE_GATE_RUNS = 1000, 300
 ROWS = (3000, 30_000)
 
 
@@ -20,7 +20,8 @@ def broken() -> Table:
     for name, verdict in chain(gate_broken_engines(), gate_other_strategies()):
         failed = [check.name for check, _ in worst_checks(verdict.paths) if check.status == "fail"]
         agreement = f"{verdict.worst.judgement.agreement:.2%}" if verdict.worst else ""
-        rows.append([name, agreement, verdict.status, ", ".join(failed)])
+        more = f", and {len(failed) - 1} more" * (len(failed) > 1)
+        rows.append([name, agreement, verdict.status, ", ".join(failed[:1]) + more])
     return Table("Broken engines", ["Engine", "Agreement", "Verdict", "Checks that fail"], rows, (0, 2, 3))
 
 
@@ -41,7 +42,7 @@ def retries() -> Table:
 
 def persistent() -> Table:
     rows = [
-        [f"{count:,}", *(f"{share:.1%}" for share in rates.persistent_false_passes(count, RUNS))]
+        [f"{count:,}", *(f"{share:.1%}" for share in rates.persistent_false_passes(count, WHOLE_GATE_RUNS))]
         for count in (3000, 10_000, 15_000, 30_000)
     ]
     return Table("False passes where features persist", ["Rows", "Counting only rows", "By default"], rows, ())
@@ -55,7 +56,10 @@ def the_open() -> Table:
 
 def good() -> Table:
     rows = [
-        [*(f"{size:,}" for size in sizes), *(f"{share:.1%}" for share in rates.good_passes(sizes[0], RUNS, *sizes[1:]))]
+        [
+            *(f"{size:,}" for size in sizes),
+            *(f"{share:.1%}" for share in rates.good_passes(sizes[0], WHOLE_GATE_RUNS, *sizes[1:])),
+        ]
         for sizes in ((3000, 1, 1), (30_000, 1, 1), (60_000, 200, 1), (60_000, 1, 60))
     ]
     header = ["Rows", "Symbols", "Days", "FP16, classes", "FP16, a score with entry and exit", "98% agreement"]
