@@ -212,7 +212,7 @@ class Stress:
     def _case(self, name: str, samples: Samples) -> Case:
         """Without the samples that lie outside the domain of the dense model, or of the user's rule."""
         case = Case(name, samples, self._run(self.dense, samples))
-        case = case.only(np.isfinite(case.dense_outputs).all(1))
+        case = case.only(np.asarray(np.isfinite(case.dense_outputs).all(1)))
         if self.rules.decision.function and len(case.samples) and not self._rule_takes(case):
             return case.only(np.array([self._rule_takes(case.only(one)) for one in chunks(len(case.samples), 1)]))
         return case
