@@ -64,8 +64,9 @@ class Outcome:
 
     @property
     def passes(self) -> bool:
-        """Or is likely to at the gate, with a reserve behind it."""
-        return not self.blocked_by and likely_to_pass(self.judgement)
+        """Or is likely to at the gate, where it is 2:4 or has a fast tier, which are worth the risk of a look."""
+        worth_a_look = bool(self.variant.fast) or self.variant.recipe == Recipe(two_four=True)
+        return self.status == "pass" or (worth_a_look and not self.blocked_by and likely_to_pass(self.judgement))
 
     @property
     def note(self) -> str:
