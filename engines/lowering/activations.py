@@ -13,9 +13,9 @@ from sparsegate.engines import reference
 from sparsegate.engines.graph import POINTWISE, Activation
 from sparsegate.engines.lowering.node import Array, Node, Value, Values, View
 
-# Fine where activations bend, and wide enough to tell a ReLU from one that is clipped far out.
-_FAR = np.geomspace(8, 1e12, 200)
-GRID = np.concatenate([[-1], np.linspace(-8, 8, 1025), _FAR, -_FAR]).astype(np.float32)
+# Fine where activations bend, to tell a ReLU from a dead zone, and wide enough to tell it from one clipped far out.
+_NEAR, _FAR = np.geomspace(1e-20, 1 / 64, 200), np.geomspace(8, 1e12, 200)
+GRID = np.concatenate([[-1], np.linspace(-8, 8, 1025), _NEAR, -_NEAR, _FAR, -_FAR]).astype(np.float32)
 _ENDS = (GRID == 0) | (GRID.min() == GRID)
 _STABLE = {"Softplus": "softplus", "Mish": "mish", "Sigmoid": "sigmoid"}  # ONNX's own versions overflow on the grid
 _NODES = {
@@ -68,10 +68,11 @@ def _identify(curve: Array) -> Activation | None:
         return None
     fixed = [Activation(kind) for kind in POINTWISE if kind not in ("identity", "leaky_relu", "elu")]
     fitted = [Activation("leaky_relu", float(-curve[0])), Activation("elu", float(-curve[-1]))]
-    for activation in fixed + [guess for guess in fitted if guess.alpha != 1 or guess.kind == "elu"]:
+    for activation in fixed + [guess for guess in fitted if guess.alpha and (guess.alpha != 1 or guess.kind == "elu")]:
         known = _curve(activation)
+        rounding = 0 if activation.kind in ("relu", "leaky_relu") else 2e-6  # these serve features of any scale
         # An epsilon that keeps a divisor off zero is within the tolerance, and must not be lost.
-        if np.allclose(curve, known, rtol=2e-6, atol=2e-6) and not curve[_ENDS][known[_ENDS] == 0].any():
+        if np.allclose(curve, known, rtol=2e-6, atol=rounding) and not curve[_ENDS][known[_ENDS] == 0].any():
             return activation
     return None
 

@@ -167,6 +167,18 @@ def test_what_is_not_understood_is_refused(around, message):
         lower(around(REFUSED[message]))
 
 
+@pytest.mark.parametrize("edge", [1e-2, 1e-6])
+@pytest.mark.parametrize("shifted", [False, True])
+def test_a_dead_zone_is_no_relu(tmp_path, edge, shifted):
+    w, x = Writer(), X * np.float32(edge)
+    if shifted:
+        w.node("Relu", w.node("Sub", "features", edge))
+    else:
+        w.node("Where", w.node("Greater", "features", edge), "features", 0.0)
+    found = reference.run(lower(w.save(tmp_path / "model.onnx", [8], 8)), x)
+    np.testing.assert_allclose(found, np.where(x > edge, x - np.float32(edge * shifted), 0), rtol=1e-6)
+
+
 def test_centring_raw_prices_keeps_its_precision(tmp_path):
     w = Writer()
     w.node("MatMul", w.node("Div", w.node("Sub", "features", np.full(8, 5.7e6)), VECTOR), HEAD)
