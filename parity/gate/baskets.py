@@ -47,7 +47,7 @@ class Baskets:
             held = np.zeros(len(places), bool)
             held[sections.places] = self.rule.differ(own, 0) & chooses[sections.number]
             self.held[places] = held
-            times.append(sections.times[chooses])
+            times.append(sections.times[sections.reduce(np.add, held[sections.places]) > 0])
         self.times = joined(times)
         self._places = computed(lambda places, held: places[held], Range(len(positions)), self.held)
 

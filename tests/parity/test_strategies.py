@@ -199,6 +199,15 @@ def test_times_with_nothing_to_choose_do_not_dilute_the_overlap():
     assert found.details.baskets == expected.details.baskets
 
 
+def test_a_time_whose_positions_are_all_within_the_tolerance_of_flat_has_no_basket(tmp_path):
+    market, rows, outputs = bars(10, 40)
+    body = "np.sign(outputs[:, 0]) * (0.08 if book.time[0].day % 2 else 1)"
+    judge = Judge(market, rows, outputs, own_rule(tmp_path, body, across="symbols", tolerance=0.1))
+    days = pd.to_datetime(judge.baskets.times[:], utc=True).tz_convert(market.zone).day
+    assert len(days) > 10
+    assert not (days % 2).any()
+
+
 def test_many_rows_of_few_times_are_no_evidence():
     market, rows, outputs = bars(400, 20)
     found = Judge(market, rows, outputs, TOP).judge(noisy(outputs, 0.001))
