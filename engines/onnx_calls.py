@@ -8,10 +8,23 @@ from typing import Any
 import numpy as np
 
 from sparsegate.engines.engine import Floats
+from sparsegate.engines.errors import BadFeatures
 
 Run = Callable[[Floats], Floats]
 
 BOUND_BYTES = 1 << 14  # inputs up to this size are cheaper to copy into a bound buffer than to bind
+
+
+def run_session(session: Any, source: str, features: Floats) -> Floats:
+    try:
+        result: Floats = session.run(None, {source: features})[0]
+    except Exception as error:
+        from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
+        if isinstance(error, InvalidArgument):
+            raise BadFeatures(f"the features lie outside the model's domain: {error}") from error
+        raise
+    return result
 
 
 class BoundSession(threading.local):
@@ -33,8 +46,7 @@ class BoundSession(threading.local):
         return self.bound[shape]
 
     def _unbound(self, features: Floats) -> Floats:
-        result: Floats = self._session.run([self._result.name], {self._source: features})[0]
-        return result.reshape(len(features), self._outputs)
+        return run_session(self._session, self._source, features).reshape(len(features), self._outputs)
 
     def _bind(self, batch: int) -> Run:
         buffer, out = np.zeros((batch, *self._shape), np.float32), np.zeros((batch, self._outputs), np.float32)
@@ -44,7 +56,10 @@ class BoundSession(threading.local):
 
         def run(features: Floats) -> Floats:
             buffer[...] = features
-            session.run_with_iobinding(binding)
+            try:
+                session.run_with_iobinding(binding)
+            except RuntimeError:  # every failure of a binding is one, and a plain run tells them apart
+                return self._unbound(features)
             return out
 
         return run

@@ -23,6 +23,7 @@ from sparsegate.exporter.config import Config, read_config
 from sparsegate.exporter.export.to_onnx import export_onnx
 from sparsegate.exporter.hashes import rows_sha256, weights_sha256
 from sparsegate.exporter.models.assemble import live_model, state_width
+from sparsegate.exporter.models.blame import explain
 from sparsegate.exporter.models.load import load_model
 from sparsegate.exporter.progress import Progress, silent
 from sparsegate.exporter.samples import integer_columns, model_samples, with_categories
@@ -185,9 +186,12 @@ class Job:
 
 def run_module(dense: nn.Module, features: Floats) -> Floats:
     """Always on the CPU, where fp32 means fp32."""
-    with torch.no_grad():
-        # A copy, because a `forward` may scale its input in place.
-        return np.asarray(dense(torch.tensor(features)))
+    try:
+        with torch.no_grad():
+            # A copy, because a `forward` may scale its input in place.
+            return np.asarray(dense(torch.tensor(features)))
+    except (IndexError, RuntimeError, ValueError, AssertionError) as error:
+        raise BadInput(f"{type(dense).__name__} cannot run on some of the rows: {explain(error)}") from error
 
 
 class _Rows(NamedTuple):

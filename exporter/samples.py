@@ -51,8 +51,25 @@ def with_categories(config: Config, samples: Samples, dense: Callable[[Floats], 
     if whole.any():
         expected = dense(replace(samples, market=few, rows=rows)[:])
         for column in set(np.flatnonzero(whole).tolist()) - found:
-            moved = few.features.copy()
-            moved[:, column] += np.copysign(0.25, moved[:, column])
-            if np.array_equal(dense(replace(samples, market=replace(few, features=moved), rows=rows)[:]), expected):
-                found.add(column)
+            # `x.long()` drops a fraction away from zero, and `(x + 2).long()` one above the number.
+            for fraction in (np.copysign(0.25, values[:, column]), 0.25):
+                moved = few.features.copy()
+                moved[:, column] += fraction
+                if np.array_equal(dense(replace(samples, market=replace(few, features=moved), rows=rows)[:]), expected):
+                    found.add(column)
+                    break
+    for column in sorted(found):
+        _try_extremes(samples, dense, column)
     return replace(market, categories=(*sorted(found), *[features] * config.model.takes_position))
+
+
+def _try_extremes(samples: Samples, dense: Callable[[Floats], Floats], column: int) -> None:
+    """A rare category that an embedding lacks would otherwise show only after minutes of work."""
+    market = samples.market
+    values = market.features[samples.rows, column]
+    for place in (values.argmin(), values.argmax()):
+        try:
+            dense(samples[np.array([place])])
+        except BadInput as error:
+            name, when = market.feature_names[column], clock(int(market.times[samples.rows[place]]))
+            raise BadInput(f"{market.source}: '{name}' is {values[place]:g} at {when} UTC. {error}") from error

@@ -105,6 +105,8 @@ class _Rewriter(TorchFunctionMode):
             return substitute(*args, **kwargs or {})
         if name == "data":
             return args[0].detach()
+        if func is nn.functional.embedding:  # torch refuses a negative index, and ONNX counts it from the end
+            args = (torch.where(args[0] < 0, args[1].shape[0], args[0]), *args[1:])
         if name == "setitem" and is_masked(args[1]):
             return assign_masked(*args)
         if func in (torch.squeeze, Tensor.squeeze, torch.ops.aten.squeeze.default) and len(args) == 1 and not kwargs:

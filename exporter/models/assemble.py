@@ -14,9 +14,9 @@ from sparsegate.exporter.models.outputs import EXAMPLES, examples_or_noise, stan
 from sparsegate.exporter.models.position import carry_position
 from sparsegate.exporter.models.settings import ModelSettings
 from sparsegate.exporter.models.state import check_parameters
-from sparsegate.parity.data.market import Samples
+from sparsegate.parity.data.market import Floats, Samples
 from sparsegate.parity.errors import BadInput
-from sparsegate.parity.trading.decisions import DecisionSettings, class_scores, score_of
+from sparsegate.parity.trading.decisions import DecisionSettings, are_probabilities, class_scores, score_of
 
 
 @dataclass(frozen=True)
@@ -63,12 +63,24 @@ def assemble(
 ) -> nn.Module:
     models, states = [member.model for member in members], [member.state for member in members]
     model = Ensemble(models, states, settings.average == "probabilities").eval() if len(models) > 1 else models[0]
+
+    @torch.no_grad()
+    def first_outputs(of: nn.Module, state: int) -> Floats:
+        rows = examples_or_noise(samples.spread(EXAMPLES) if samples else None, settings.input_shape)
+        answer: Floats = of(_widened(rows.flatten(1) if state else rows, settings.takes_position + state)).numpy()
+        return answer[:, : -state or None]
+
+    if settings.average == "probabilities":
+        outputs = first_outputs(models[0], states[0])
+        if outputs.shape[1] > 1 and are_probabilities(outputs):
+            raise BadInput(
+                '[model] average = "probabilities" takes the softmax of logits, and the outputs of '
+                f'{type(models[0]).__name__} sum to 1 already. Set it to "outputs"'
+            )
     if settings.takes_position:
         assert samples
         assert rule
-        with torch.no_grad():
-            answer = model(_widened(torch.from_numpy(samples.spread(EXAMPLES)), 1 + sum(states))).numpy()
-        (score_of if rule.positions is None else class_scores)(answer[:, : answer.shape[1] - sum(states)], rule)
+        (score_of if rule.positions is None else class_scores)(first_outputs(model, sum(states)), rule)
         carry_position(model, rule, samples.shape[0], sum(states))
     vars(model)["sparsegate_state"] = sum(states) + settings.takes_position
     return model

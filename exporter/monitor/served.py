@@ -9,6 +9,7 @@ import onnx
 from numpy.typing import NDArray
 
 from sparsegate.engines.engine import rows_of
+from sparsegate.engines.onnx_calls import run_session
 from sparsegate.engines.onnx_runtime import library
 from sparsegate.engines.signature import fed_inputs, read
 from sparsegate.engines.spec import EngineSpec
@@ -80,4 +81,4 @@ def _opened(files: EngineFiles, outputs: int) -> Served:
 def _onnx_model(model: Path) -> Model:
     proto = read(model)
     session, name = portable_session(proto), fed_inputs(proto)[0].name
-    return lambda inputs: session.run(None, {name: inputs})[0].reshape(len(inputs), -1)
+    return lambda inputs: run_session(session, name, inputs).reshape(len(inputs), -1)

@@ -8,13 +8,18 @@ import pytest
 import torch
 from books import book as small_book
 from books import read
+from cpu_paths import built
 
+from sparsegate.engines import onnx_runtime
 from sparsegate.engines.decisions import DecisionRule
+from sparsegate.engines.engine import Options
+from sparsegate.engines.errors import BadFeatures
 from sparsegate.engines.onnx_runtime import library
 from sparsegate.exporter.compress.augmentation import Augmenter
 from sparsegate.exporter.compress.data import TrainingData
 from sparsegate.exporter.config import parse_config
 from sparsegate.exporter.export.to_onnx import export_onnx
+from sparsegate.exporter.job import run_module
 from sparsegate.exporter.models.assemble import state_width
 from sparsegate.exporter.models.load import load_model
 from sparsegate.exporter.models.stored import load_compressed, save_compressed
@@ -54,9 +59,8 @@ class Loaded:
     def samples(self, market):
         return model_samples(self.config, market, complete_rows(market, self.config.data.window)[:])
 
-    @torch.no_grad()
     def __call__(self, samples):
-        return self.model(torch.tensor(samples)).numpy()
+        return run_module(self.model, samples)
 
     def in_order(self, size=1):
         return run_batched(self, self.samples(with_states(MARKET, self, state_width(self.model)).load()), size)
@@ -206,3 +210,32 @@ def test_made_up_rows_keep_a_category_that_the_model_shows_to_be_one(tmp_path):
     ]:
         assert set(made[..., 3].ravel()) == {0, 5}
         assert (made[..., 1] % 1).any()
+
+
+def test_probabilities_do_not_get_a_second_softmax(tmp_path):
+    with pytest.raises(BadInput, match="Shifted sum to 1 already"):
+        Loaded(
+            tmp_path, models.Shifted, {"input_shape": [4], "ensemble": ["1.pt"], "average": "probabilities"}, seeds=2
+        )
+
+
+def test_a_category_may_be_shifted_first_and_one_that_the_model_lacks_is_named(tmp_path):
+    loaded = Loaded(tmp_path, models.Shifted, {"input_shape": [4]})
+
+    def categories(values):
+        return with_categories(loaded.config, loaded.samples(read(FRAME.assign(f_3=values))), loaded, []).categories
+
+    assert categories(FRAME.f_3 - 2) == (3,)
+    with pytest.raises(BadInput, match=r"'f_3' is 9 at .*Shifted cannot run.*index out of range"):
+        categories(np.where(np.arange(ROWS) == 2, 9, FRAME.f_3))
+
+
+def test_every_engine_refuses_a_category_that_torch_refuses(tmp_path):
+    loaded, path = Loaded(tmp_path, models.Shifted, {"input_shape": [4]}), tmp_path / "model.onnx"
+    rows = MARKET.features[:6]
+    export_onnx(loaded.model, rows, path)
+    for engine in (built(path, Options()), onnx_runtime.OnnxRuntime(path, onnx_runtime.CPU, Options())):
+        for category, count in [(-3, 1), (6, 1), (-3, 2000)]:
+            with pytest.raises(BadFeatures, match="domain"):
+                engine(np.tile(np.float32([0, 0, 0, category]), (count, 1)))
+        np.testing.assert_allclose(engine(rows[:1]), loaded(rows[:1]), atol=1e-6)

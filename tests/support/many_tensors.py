@@ -81,3 +81,12 @@ class Named(nn.Module):
     def forward(self, book, hour, spread, scale=2):
         book *= scale
         return self.head(torch.cat([self.conv(book).relu().view(len(book), -1), self.hour(hour), spread], 1))
+
+
+class Shifted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.side, self.head = nn.Embedding(8, 3), nn.Linear(3, 3)
+
+    def forward(self, x):
+        return (self.head(x[:, :3]) + self.side((x[:, 3] + 2).long())).softmax(1)
