@@ -64,8 +64,8 @@ def _taps(op: g.Dense, taps: range, resumes: bool) -> Taps:
     multiplier = None if layer.input_multiplier is None else layer.input_multiplier[own]
     layer = replace(layer, weight=np.ascontiguousarray(layer.weight[:, own]), input_multiplier=multiplier)
     time = replace(op.time, taps=len(taps), padding=op.time.padding - taps.start * op.time.dilation)
-    part = {"time": time, "layer": layer if resumes else replace(layer, activation=g.Activation())}
-    return Taps(**vars(op) | part, whole=op, resumes=resumes)
+    part = replace(op, time=time, layer=layer if resumes else replace(layer, activation=g.Activation()))
+    return Taps(**vars(part), whole=op, resumes=resumes)
 
 
 def by_rows(graph: g.Graph, window: int, features_first: bool) -> g.Graph:

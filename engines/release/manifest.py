@@ -57,6 +57,7 @@ class Manifest(BaseModel):
     # Format 1 has none of the rest.
     tiers: list[StoredTier] = [StoredTier(name=MAIN, file=MODEL)]
     code: dict[str, dict[str, SourceFile]] = {}  # under "features" and "rule", by file
+    variant: dict[str, Any] | None = None  # the settings with which walk-forward folds make it again
     data_sha256: str | None = None
 
     def spec(self, folder: Path) -> EngineSpec:

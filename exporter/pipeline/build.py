@@ -53,7 +53,7 @@ def build(
     replace: bool = False,
     progress: Progress = silent,
 ) -> Result:
-    """With `source`, nothing is compressed: the engines are built from that release's ONNX file."""
+    """With `source`, the engines are built from that release's ONNX file, and only folds are compressed."""
     if source and recipe:
         raise BadInput("--from builds a release's model as it is, so it takes no --recipe")
     wanted = recipe or job.config.build.recipe
@@ -63,7 +63,7 @@ def build(
         raise BadInput(
             f"{wanted} has a fast tier, which only the {FAST_TARGET} target runs: add --target {FAST_TARGET}"
         )
-    folds = [] if source else folds_of(job)
+    folds = folds_of(job)
     if not replace:
         release.check_replaces(job, store, chosen)
 
@@ -119,8 +119,6 @@ def _gate_and_release(
         variant = candidate.metadata.variant
         remade = variant if variant and (variant.recipe or variant.fast) else None
         folded = walk_forward(job, folds, remade, chosen.names, cache, progress) if remade else ()
-        if job.config.build.walk_forward and not folds:
-            notes.append("No walk-forward fold was run, since --from compresses nothing.")
         verdict = gate.conclude(chosen, notes, walk_forward=list(folded))
 
         progress("Writing the report", 0)

@@ -132,6 +132,8 @@ class Candidate:
         notes = [] if same else [f"The model was compressed from another file than {job.name}."]
         made_from = {part: times for part, times in manifest.time_ranges.items() if part != "gate"}
         history = verdict.model_dump(include={"layers", "training", "candidates"})
+        named = None if manifest.recipe == UNCOMPRESSED else manifest.recipe  # format 1 records no other setting
+        history["variant"] = manifest.variant or (named and Variant.parse(named))
         first = manifest.tiers[0]
         fast = first.proven_range and first.near_ties and FastLimits(first.proven_range, first.near_ties)
         metadata = Metadata(recipe=manifest.recipe, notes=notes, time_ranges=made_from, fast=fast, **history)

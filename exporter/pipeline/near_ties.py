@@ -59,13 +59,13 @@ def _fitted(outputs: Floats, positions: Positions) -> NearTies:
     cover it. It is the function itself that judges the result.
     """
     step = -(-len(outputs) // FITTED_ROWS)
-    outputs, positions = outputs[::step].astype(np.float64), positions[::step]
+    outputs, positions = outputs[::step], positions[::step]
     if len(np.unique(positions)) > MOST_LEVELS:
         positions = np.sign(positions - np.median(positions))
     labels = np.unique(positions, return_inverse=True)[1]
-    forms = {False: outputs}
+    forms = {False: outputs.astype(np.float64)}
     if outputs.shape[1] > 1 and not are_probabilities(outputs):
-        forms[True] = special.softmax(outputs, 1)
+        forms[True] = special.softmax(forms[False], 1)
     fits = {softmax: _logistic_regression(values, labels) for softmax, values in forms.items()}
     softmax = min(fits, key=lambda form: fits[form][0])
     scores = fits[softmax][1]

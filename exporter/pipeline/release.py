@@ -65,6 +65,7 @@ def complete(folder: Path, gate: Gate, verdict: Verdict, targets: Targets, gated
             for tier in spec.tiers
         ],
         code=job.code,
+        variant=gate.candidate.metadata.model_dump(mode="json")["variant"],
         data_sha256=job.data_sha256,
     )
 

@@ -217,4 +217,8 @@ def test_folds_remake_the_variant_that_auto_chose_and_a_failing_one_blocks(proje
     assert found == [("cpu", False), ("onnxruntime", False), ("cpu", True), ("onnxruntime", True)]
     assert run("verify", project.out).code == 0
     assert gated(project, dense_model(project)).earlier[-1].status == "fail"
-    assert "No walk-forward fold was run" in project.build("--from", project.out, "--replace", *ONNXRUNTIME).text
+
+    assert project.build("--from", project.out, "--replace", *ONNXRUNTIME).code == 0
+    assert made[2:] == 2 * [Variant.parse("2:4")]
+    folds = json.loads((project.out / "current/parity.json").read_text())["walk_forward"]
+    assert [fold["target"] for fold in folds] == 2 * ["onnxruntime"]
