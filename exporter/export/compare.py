@@ -29,8 +29,12 @@ def check_export(model: nn.Module, graph: bytes, examples: Floats, quantized: bo
 
     def shift(noise: float) -> Floats:
         draws = np.random.default_rng(0).standard_normal(features.shape, dtype=np.float32)
-        factors = 1 + noise * np.where(features == features.round(), abs(draws), draws)  # a category stays itself
-        return _row_errors(_run(model, (features * factors).astype(np.float32)), expected)
+        whole = features == features.round()
+        moved = (features * (1 + noise * np.where(whole, abs(draws), draws))).astype(np.float32)
+        try:
+            return _row_errors(_run(model, moved), expected)
+        except (IndexError, RuntimeError):  # a small category stays itself, but a large one can leave its embedding
+            return _row_errors(_run(model, np.where(whole, features, moved)), expected)
 
     floor, float_shift = 1e-4 * np.abs(expected).max(), shift(FLOAT_NOISE)
     typical_limit = floor + 4 * np.median(float_shift)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from sparsegate.exporter.models.attention import Attention, explicit_attention
 from sparsegate.exporter.models.baking import bake_weights, copy_of
 from sparsegate.exporter.models.cells import Cells
+from sparsegate.exporter.models.ensemble import Ensemble
 from sparsegate.exporter.models.replace import replace_layer, replace_tensor
 from sparsegate.parity.errors import BadInput
 
@@ -30,6 +31,7 @@ def save_compressed(model: nn.Module, masks: Mapping[str, Tensor], path: Path) -
         "identities": [name for name, layer in layers if isinstance(layer, nn.Identity)],
         "cells": [name for name, layer in model.named_modules() if isinstance(layer, Cells)],
         "explicit_attention": any(isinstance(layer, Attention) for layer in model.modules()),
+        "ensemble": {"states": model.states, "softmax": model.softmax} if isinstance(model, Ensemble) else None,
     }
     copies = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     path.write_bytes(safetensors.torch.save(copies, {"sparsegate": json.dumps(layout)}))
@@ -40,6 +42,8 @@ def load_compressed(path: Path, dense: nn.Module) -> tuple[nn.Module, dict[str, 
     layout, tensors = _read(path)
     weights = {name.removeprefix(WEIGHT): tensor for name, tensor in tensors.items() if name.startswith(WEIGHT)}
     masks = {name.removeprefix(MASK): tensor for name, tensor in tensors.items() if name.startswith(MASK)}
+    if (ensemble := layout.get("ensemble")) and not isinstance(dense, Ensemble):
+        dense = Ensemble([copy_of(dense) for _ in ensemble["states"]], **ensemble)
     model = explicit_attention(dense) if layout["explicit_attention"] else copy_of(dense)
     bake_weights(model.eval())
     try:

@@ -9,6 +9,7 @@ import torch
 from books import book as small_book
 from books import read
 from cpu_paths import built
+from spellings import Forward
 
 from sparsegate.engines import onnx_runtime
 from sparsegate.engines.decisions import DecisionRule
@@ -18,6 +19,7 @@ from sparsegate.engines.onnx_runtime import library
 from sparsegate.exporter.compress.augmentation import Augmenter
 from sparsegate.exporter.compress.data import TrainingData
 from sparsegate.exporter.config import parse_config
+from sparsegate.exporter.export.compare import check_export
 from sparsegate.exporter.export.to_onnx import export_onnx
 from sparsegate.exporter.job import run_module
 from sparsegate.exporter.models.assemble import state_width
@@ -239,3 +241,17 @@ def test_every_engine_refuses_a_category_that_torch_refuses(tmp_path):
             with pytest.raises(BadFeatures, match="domain"):
                 engine(np.tile(np.float32([0, 0, 0, category]), (count, 1)))
         np.testing.assert_allclose(engine(rows[:1]), loaded(rows[:1]), atol=1e-6)
+
+
+def test_the_check_of_an_int8_export_keeps_a_large_category_within_its_embedding(tmp_path):
+    model = Forward(lambda self, x: self.minute(x[:, 0].long()) * x[:, 1:], minute=torch.nn.Embedding(1440, 3))
+    rows = np.insert(VALUES, 0, 1439, axis=1)
+    export_onnx(model, rows, path := tmp_path / "model.onnx")
+    check_export(model, path.read_bytes(), rows, quantized=True)
+
+
+def test_a_stored_ensemble_opens_from_its_class(tmp_path):
+    loaded = Loaded(tmp_path, models.Shifted, {"input_shape": [4], "ensemble": ["1.pt"], "average": "outputs"}, seeds=2)
+    save_compressed(loaded.model, {}, tmp_path / "stored")
+    again = load_compressed(tmp_path / "stored", models.Shifted())[0]
+    np.testing.assert_array_equal(run_module(again, MARKET.features), loaded(MARKET.features))
