@@ -11,7 +11,7 @@ from sparsegate.engines.targets import backend
 from sparsegate.exporter.compress.recipe import parse_with_fast_tier, with_fast_tier
 from sparsegate.exporter.compress.settings import CompressSettings
 from sparsegate.exporter.marks import refuse_marks
-from sparsegate.exporter.models.settings import POSITION, ModelSettings
+from sparsegate.exporter.models.settings import POSITION, ModelSettings, features_of
 from sparsegate.parity.data.settings import DataSettings
 from sparsegate.parity.errors import BadInput
 from sparsegate.parity.rules import CostSettings, DecisionSettings, GateSettings, LabelSettings
@@ -66,8 +66,7 @@ class Config(Section):
         with suppress(ValidationError, KeyError, TypeError, AttributeError):  # each section reports its own faults
             inputs, data = ModelSettings.model_validate(given["model"]).inputs, given["data"]
             if inputs and not any(data.get(key) for key in ("features", "levels", "function")):
-                entries = {entry: None for own in inputs.values() for entry in own.entries if entry != POSITION}
-                return given | {"data": data | {"features": list(entries)}}
+                return given | {"data": data | {"features": features_of(inputs)}}
         return given
 
     @model_validator(mode="after")

@@ -44,6 +44,8 @@ def _input(name: str, own: InputSettings, features: Sequence[str], window: int) 
         found = [names.index(entry)] if entry in names else _matching(names[:-1], entry)
         if not found:
             raise BadInput(f"{key}: '{entry}' is not among the features that [data] gives: {listed(features)}")
+        if len({names[place] for place in found}) < len(found):
+            raise BadInput(f"{key}: '{entry}' matches a feature twice. List each one once, in [data] features")
         columns += found
     if rows > window:
         raise BadInput(f"{key} takes {rows} rows, and [data] window is {window}")

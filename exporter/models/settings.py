@@ -1,5 +1,6 @@
 """The `[model]` section of the config."""
 
+from fnmatch import fnmatchcase
 from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
@@ -22,6 +23,13 @@ class InputSettings(Section):
     @property
     def entries(self) -> tuple[str, ...]:
         return (self.columns,) if isinstance(self.columns, str) else self.columns
+
+
+def features_of(inputs: dict[str, InputSettings]) -> list[str]:
+    """Their names and patterns, but for those that a wider pattern brings already."""
+    entries = {entry.casefold(): entry for own in inputs.values() for entry in own.entries if entry != POSITION}
+    wide = {key for key in entries if "?" not in key}  # "f_?" matches the text "f_*", and is not wider
+    return [entry for key, entry in entries.items() if not any(fnmatchcase(key, other) for other in wide - {key})]
 
 
 class ModelSettings(Section):

@@ -23,6 +23,7 @@ from sparsegate.exporter.export.compare import check_export
 from sparsegate.exporter.export.to_onnx import export_onnx
 from sparsegate.exporter.job import run_module
 from sparsegate.exporter.models.assemble import state_width
+from sparsegate.exporter.models.inputs import inputs_of
 from sparsegate.exporter.models.load import load_model
 from sparsegate.exporter.models.stored import load_compressed, save_compressed
 from sparsegate.exporter.samples import integer_columns, model_samples, with_categories
@@ -195,6 +196,17 @@ def test_inputs_alone_name_the_features():
     assert config.data.features == ["f_2", "f_0", "f_3", "f_1"]
     with pytest.raises(BadInput, match=r"takes 'f_3' as an integer, and it is 0\.5"):
         integer_columns(config, read(FRAME.assign(f_3=0.5)))
+
+
+def test_inputs_may_share_columns():
+    def columns(**inputs):
+        config = parse_config({"model": {"inputs": inputs}, "data": {}, "decision": {"entry": 1}}, "config")
+        names = read(FRAME, features=config.data.features).feature_names
+        return [[names[place] for place in own.columns] for own in inputs_of(config.model, names, 1)]
+
+    assert columns(hour="F_3", book="f_*") == [["f_3"], ["f_0", "f_1", "f_2", "f_3"]]
+    with pytest.raises(BadInput, match="matches a feature twice"):
+        columns(first="f_[01]", second="f_[12]")
 
 
 def test_made_up_rows_keep_a_category_that_the_model_shows_to_be_one(tmp_path):
