@@ -64,8 +64,8 @@ class Outcome:
 
     @property
     def passes(self) -> bool:
-        """Or is likely to at the gate, where it is 2:4 or has a fast tier, which are worth the risk of a look."""
-        worth_a_look = bool(self.variant.fast) or self.variant.recipe == Recipe(two_four=True)
+        """Or is likely to at the gate, where it is INT8, 2:4 or has a fast tier, which are worth the risk of a look."""
+        worth_a_look = bool(self.variant.fast) or self.variant.recipe in (Recipe(), Recipe(two_four=True))
         return self.status == "pass" or (worth_a_look and not self.blocked_by and likely_to_pass(self.judgement))
 
     @property
@@ -271,13 +271,12 @@ class Search:
             outputs = self.evaluator.run(engine, rows, f"{recipe}: Judging on the selection rows")
             judgement, counts = self.evaluator.judge(outputs), engine.tier_counts()
             blocked_by = self.evaluator.blocked_by(engine) if likely_to_pass(judgement) else ""
-            if main or (
-                self.target == FAST_TARGET and len(self.outcomes) > 1
-            ):  # where a second engine costs only seconds
-                latency, p99 = self._time_beside(engine, main or best_single(self.outcomes))
+            rival = main or best_single(self.outcomes)
+            latency, p99 = self._latency(timing := self._time(engine)), timing.p99
+            # On cpu, a second engine costs only seconds.
+            if main or (self.target == FAST_TARGET and latency * HOST_DRIFT > rival.latency):
+                latency, p99 = self._time_beside(engine, rival)
                 blocked_by = blocked_by or "the p99" * bool(main and p99 > MOST_P99 * main.p99)
-            else:
-                latency, p99 = self._latency(timing := self._time(engine)), timing.p99
         job.ledger.add_trial(candidate.sha256, recipe, job.market.time_range(rows), judgement)
         layers, fast = candidate.metadata.layers, candidate.fast_tier
         size = sum((layer.weights - layer.zeros) * (1 if layer.precision == "int8" else 4) for layer in layers)

@@ -64,3 +64,11 @@ def test_only_a_bound_on_pnl_may_be_in_doubt_and_only_a_little(key, pnl, likely)
 def test_the_main_tier_stays_two_four_where_that_passes_and_is_nearly_as_fast(latency, status, stays):
     int8, sparse = outcome(40, 1000), replace(outcome(latency, 500, status), variant=Variant(Recipe(two_four=True)))
     assert main_tier([DENSE, int8, sparse]) is (sparse if stays else int8)
+
+
+@pytest.mark.parametrize(("recipe", "wins"), [("int8", True), ("2:4", True), ("structured:0.5", False)])
+def test_a_small_doubt_about_pnl_does_not_give_up_on_a_mild_recipe(recipe, wins):
+    found = check("", "pnl_margin", "money", Interval(0.2, -1.0, 1.4), "within", 1.0)
+    judgement = SimpleNamespace(status=found.status, agreement=0.98, checks=[found])
+    doubted = Outcome(Variant.parse(recipe), None, judgement, 20, 500)
+    assert best([DENSE, doubted]) is (doubted if wins else DENSE)
