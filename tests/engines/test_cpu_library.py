@@ -121,7 +121,7 @@ def test_the_documented_quote_loop(mlp):
 
 def test_the_documented_timer_counts_each_answer_once(stream):
     rows = stream.rows()
-    summary, *tiers = piped([program(stream, "cc", EXAMPLES / "latency.c")], rows).decode().splitlines()
+    summary, _, _, *tiers = piped([program(stream, "cc", EXAMPLES / "latency.c")], rows).decode().splitlines()
     answers = len(rows) - stream.spec.options.window + 1
     assert summary.startswith(f"{answers} answers")
     assert sum(int(line.split()[-1]) for line in tiers) == answers
