@@ -63,6 +63,7 @@ def test_a_host_that_speeds_up_does_not_make_a_slower_engine_win(job, monkeypatc
 
 def test_a_stored_search_enters_its_trials_in_a_ledger_that_lacks_them(job, monkeypatch):
     job.config = job.config.model_copy(update={"build": job.config.build.model_copy(update={"search_minutes": 1e-9})})
+    monkeypatch.setattr(search.Search, "_latency", lambda *_: 1.0)  # timings decide which candidates are tried
     selection = job.market.time_range(job.split.selection)
     searched(job)
     tried = job.ledger.trials(selection)
