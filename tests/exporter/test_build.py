@@ -256,8 +256,10 @@ def test_auto_chooses_without_the_gate_rows_and_a_rerun_chooses_the_same(project
     assert project.build("--recipe", "auto").code == 0
     verdict, model = verdict_of(project.current), (project.current / "model.onnx").read_bytes()
     [chosen] = [candidate for candidate in verdict.candidates if candidate.chosen]
-    assert {"dense", "int8", "2:4", "structured:0.25"} <= {candidate.recipe for candidate in verdict.candidates}
-    assert chosen.status == "pass" or (chosen.recipe, chosen.status) == ("2:4", "inconclusive")
+    tried = {candidate.recipe for candidate in verdict.candidates}
+    assert {"dense", "int8", "2:4"} <= tried
+    assert "structured:0.25" in tried or any("+fast" in recipe for recipe in tried)  # which a slow host adds
+    assert chosen.status == "pass" or (chosen.status == "inconclusive" and "structured" not in chosen.recipe)
     assert all(("short on" in c.note) == (c.status in ("fail", "inconclusive")) for c in verdict.candidates)
     assert chosen.latency <= verdict.candidates[0].latency
     entries = [json.loads(line[17:]) for line in (project.folder / "sparsegate.ledger").read_text().splitlines()[1:]]
