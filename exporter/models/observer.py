@@ -5,8 +5,8 @@ Unlike symbolic tracing, this follows any Python. It runs a copy, so nothing tha
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Collection
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -98,10 +98,11 @@ def observe(
     twin = copy.deepcopy(model).requires_grad_(False)
     seen = ForwardPass(twin, features.clone())
     observer = _Observer(seen, weights, stop_after)
-    for (name, layer), original in zip(twin.named_modules(), model.modules(), strict=True):
-        if is_standard(layer):
-            observer.watch(name, layer, original)
-    with suppress(_FarEnough), observer:
+    with suppress(_FarEnough), ExitStack() as stack:
+        for (name, layer), original in zip(twin.named_modules(), model.modules(), strict=True):
+            if is_standard(layer):
+                stack.enter_context(observer.watching(name, layer, original))
+        stack.enter_context(observer)
         seen.outputs = twin(seen.features)
         seen.calls.append(Call("return", tensors_in, (seen.outputs,), {}, None))
     held = {
@@ -135,13 +136,19 @@ class _Observer(TorchFunctionMode):
             id(parameter): (name, False, parameter) for name, parameter in seen.model.named_parameters()
         }
 
-    def watch(self, name: str, layer: nn.Module, original: nn.Module) -> None:
+    @contextmanager
+    def watching(self, name: str, layer: nn.Module, original: nn.Module) -> Iterator[None]:
+        """A hook that stayed would close a reference cycle, and keep every tensor of the pass until a collection."""
+
         def leave(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
             self.in_layer = False
             self._record(name, original, args, kwargs, result)
 
-        layer.register_forward_pre_hook(lambda *_: setattr(self, "in_layer", True))
-        layer.register_forward_hook(leave, with_kwargs=True)
+        with (
+            layer.register_forward_pre_hook(lambda *_: setattr(self, "in_layer", True)),
+            layer.register_forward_hook(leave, with_kwargs=True),
+        ):
+            yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}

@@ -1,4 +1,6 @@
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -111,3 +113,15 @@ def test_a_layer_under_two_names_is_one_layer(recipe, tmp_path):
     assert relative_error(compressed.model, compressed.float_model, inputs) < 0.05
     save_compressed(compressed.float_model, compressed.masks, tmp_path / "model")
     assert torch.equal(load_compressed(tmp_path / "model", dense)[0](inputs), compressed.float_model(inputs))
+
+
+@pytest.mark.parametrize("stop_after", [None, 1])
+def test_a_pass_is_freed_without_the_garbage_collector(stop_after):
+    gc.disable()
+    try:
+        seen = observe(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)), torch.ones(3, 4), stop_after=stop_after)
+        source = weakref.ref(seen.products[0].source)
+        del seen
+        assert source() is None
+    finally:
+        gc.enable()
