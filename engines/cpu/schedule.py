@@ -170,19 +170,15 @@ def _prepared(graph: g.Graph, first_waiting: dict[g.Operation, int]) -> set[g.Op
     return begun | read | {graph.operations[-1]}
 
 
+def is_plain_layer(op: g.Operation) -> bool:
+    """Whether it is a linear layer on all of a source of one row."""
+    return isinstance(op, g.Dense) and op.source.rows == 1 and g.reads_whole_row(op)
+
+
 def _strides(graph: g.Graph) -> dict[g.Operation, int]:
     """Between plain linear layers, rows are padded: they spread over the cache's sets, and need no partial store."""
-
-    def plain(op: g.Operation) -> bool:
-        return (
-            isinstance(op, g.Dense)
-            and op.source.rows == 1
-            and op.time == op.across == g.Slide(1)
-            and op.channels == op.source.width
-        )
-
-    read_otherwise = {source for op in graph.operations if not plain(op) for source in op.sources}
-    padded = {op for op in graph.operations[:-1] if plain(op)} - read_otherwise
+    read_otherwise = {source for op in graph.operations if not is_plain_layer(op) for source in op.sources}
+    padded = {op for op in graph.operations[:-1] if is_plain_layer(op)} - read_otherwise
     return {op: odd_lines(4 * op.width) // 4 if op in padded else op.width for op in graph.operations}
 
 

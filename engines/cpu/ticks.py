@@ -7,7 +7,7 @@ import numpy as np
 
 from sparsegate.engines import graph as g
 from sparsegate.engines.cpu.kernels.linear import is_head
-from sparsegate.engines.cpu.schedule import Schedule
+from sparsegate.engines.cpu.schedule import Schedule, is_plain_layer
 
 FEWEST_EARLY_PRODUCTS = 4096  # under this, a second call of a layer's kernel costs more than the answer gains
 
@@ -74,16 +74,12 @@ def by_rows(graph: g.Graph, window: int, features_first: bool) -> g.Graph:
     new: dict[g.Operation, g.Operation] = {sample: sample}
     unflattened: dict[g.Operation, g.Operation] = {}
     readers = [op for op in steps if sample in op.sources]
-    if sample.rows < window and not features_first and all(map(_reads_one_row, readers)):
+    if sample.rows < window and not features_first and all(map(is_plain_layer, readers)):
         new[sample] = unflattened[sample] = replace(sample, rows=window, width=sample.width // window)
     for op in steps:
         new[op] = replace(op, sources=tuple(new[source] for source in op.sources))
         if isinstance(op, g.Gather) and op.rows == 1 and np.array_equal(op.index[0], range(op.source.size)):
             unflattened[op] = new[op.source]
-        elif isinstance(op, g.Dense) and _reads_one_row(op) and (rows := unflattened.get(op.source)):
+        elif isinstance(op, g.Dense) and is_plain_layer(op) and (rows := unflattened.get(op.source)):
             new[op] = replace(op, sources=(rows,), time=g.Slide(1, rows.rows), channels=rows.width)
     return replace(graph, operations=list(new.values())) if unflattened else graph
-
-
-def _reads_one_row(op: g.Operation) -> bool:
-    return isinstance(op, g.Dense) and op.source.rows == 1 and g.reads_whole_row(op)
