@@ -183,8 +183,8 @@ class Gate:
         """Of the engine that `load` opens by default."""
         goal = self.job.config.build.optimize_for
         rows = [row for row in self.latency if row.batch == goal.batch]
-        engines, dense = [row for row in rows if not row.baseline], [row.p50 for row in rows if row.baseline]
-        default = min(engines, key=lambda row: (row.name != goal.target, row.p50), default=None)
+        dense = [row.p50 for row in rows if row.baseline]
+        default = next((row for row in rows if row.name == self.default_target), None)
         if not (default and dense and default.p50 > dense[0]):
             return []
         return [
